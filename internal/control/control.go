@@ -1,0 +1,106 @@
+// Package control is the channel on which a compute node fences a memory node and gets
+// the tokens for its data connections. It also owns the node's TCP port: the handshake
+// that proves the cluster's secret, and the hand-over of connections to the tcp fabric.
+package control
+
+import (
+	"context"
+	"errors"
+
+	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/persist"
+)
+
+// Errors that keep their identity across the network.
+var (
+	// ErrStale means that the node has been fenced to a later epoch than the request's.
+	ErrStale = errors.New("epoch is stale")
+	// ErrDirty means that the node must be fenced first: it is dirty, or has not reached the request's epoch.
+	ErrDirty = errors.New("memory node awaits a fence")
+	// ErrNoRings means that fewer rings are free than Attach asked for.
+	ErrNoRings = errors.New("too many workers")
+	// ErrClosed means that the control connection is closed or broken, or that the
+	// node has stopped. A request that was under way may have taken effect.
+	ErrClosed = errors.New("control connection closed")
+	// ErrSecret means that the two sides do not share a secret.
+	ErrSecret = errors.New("cluster secret does not match")
+)
+
+// Info describes a memory node.
+type Info struct {
+	// ID is random and made with the region. A node that lost its region has a new one.
+	ID     string        `json:"id"`
+	Region layout.Region `json:"region"`
+	// Fabric is "tcp" or "verbs", or "local" for a node that does not listen.
+	Fabric string `json:"fabric"`
+	// DataAddr is the address for [fabric.Endpoint.Connect].
+	DataAddr   string             `json:"data_addr"`
+	Durability persist.Durability `json:"durability"`
+	// Epoch is that of the latest fence, or zero.
+	Epoch uint64 `json:"epoch"`
+	// Dirty is set when the node starts, and when a connection that holds rings of the
+	// current epoch ends without Detach. Only a fence to a higher epoch clears it.
+	Dirty bool `json:"dirty"`
+	// Rings are those in use, attached or not, in ascending order.
+	Rings []int `json:"rings"`
+}
+
+// NoRing is the Ring of a grant that carries none.
+const NoRing = -1
+
+// Grant admits one data connection, once.
+type Grant struct {
+	Token fabric.Token `json:"token"`
+	Ring  int          `json:"ring"`
+}
+
+// EventKind says what an Event reports.
+type EventKind uint8
+
+const (
+	// Dirty reports that the node became dirty in Epoch.
+	Dirty EventKind = iota + 1
+	// Fenced reports that the node was fenced to Epoch, by this connection or another.
+	Fenced
+	// Broken reports that this control connection broke or fell silent, or that the node stopped.
+	Broken
+)
+
+// Event is news from a memory node.
+type Event struct {
+	Kind  EventKind `json:"kind"`
+	Epoch uint64    `json:"epoch"`
+	// Err is the cause of a Broken event. It wraps ErrClosed.
+	Err error `json:"-"`
+}
+
+// Node is one compute node's control connection to a memory node. It is safe for concurrent
+// use. A request whose context ends may still take effect.
+//
+// Attach, FreeRings and Zero need the node's current epoch: they return ErrStale for
+// an older one and ErrDirty for a newer one.
+type Node interface {
+	// Info describes the node as it is now.
+	Info(ctx context.Context) (Info, error)
+	// Fence revokes every connection and token of older epochs, waits until the Sends received
+	// from them are durable, zeroes the lock table, stores the epoch durably and clears Dirty.
+	// Rings stay in use. For the current epoch it changes nothing; an older one gets ErrStale.
+	Fence(ctx context.Context, epoch uint64) (Info, error)
+	// Attach grants a free ring and a token for each worker, or with no workers, one token
+	// and NoRing. It returns ErrDirty while the node is dirty.
+	Attach(ctx context.Context, epoch uint64, workers int) ([]Grant, error)
+	// Detach is a clean leave: it revokes this connection's tokens and data connections, and frees
+	// their rings. After a later fence it returns ErrStale, and the rings are left to recovery.
+	Detach(ctx context.Context, epoch uint64) error
+	// FreeRings frees every ring of an older epoch except keep, and durably zeroes their headers.
+	FreeRings(ctx context.Context, epoch uint64, keep []int) error
+	// Zero durably zeroes part of the pool. The offset counts from the start of the region.
+	Zero(ctx context.Context, epoch uint64, offset, length uint64) error
+	// Events returns the connection's one channel of news. A slow reader loses the oldest
+	// events. The channel is closed after a Broken event, or by Close.
+	Events() <-chan Event
+	// Close ends the connection and revokes its data connections. If it holds
+	// rings of the current epoch, the node becomes dirty.
+	Close() error
+}
