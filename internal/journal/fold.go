@@ -1,0 +1,93 @@
+package journal
+
+import (
+	"cmp"
+	"slices"
+)
+
+const (
+	// foldBatch bounds the bytes of items that a folder holds.
+	foldBatch = 8 << 20
+	// maxRun bounds one read and write of the image.
+	maxRun = 1 << 20
+)
+
+// A folder applies items to the image. It sorts them by page, so that a page costs one
+// read and one write a batch however often it changed. Folding a generation twice is harmless.
+type folder struct {
+	image      File
+	regionSize uint64
+	pieces     []piece
+	held       int
+	run        []byte
+}
+
+// A piece is the part of an item that lies in one page.
+type piece struct {
+	offset int64
+	order  int
+	data   []byte
+}
+
+func (p piece) page() int64 { return p.offset / pageSize }
+
+func (f *folder) addGroup(items []byte) error {
+	err := eachItem(items, f.regionSize, f.addItem)
+	if f.held += len(items); err == nil && f.held >= foldBatch {
+		return f.flush()
+	}
+	return err
+}
+
+func (f *folder) addItem(offset, length int64, data []byte) error {
+	if data == nil {
+		if err := f.flush(); err != nil {
+			return err
+		}
+		return f.image.Punch(imageStart+offset, length)
+	}
+	for len(data) > 0 {
+		n := min(int64(len(data)), pageSize-offset%pageSize)
+		f.pieces = append(f.pieces, piece{offset, len(f.pieces), data[:n]})
+		offset, data = offset+n, data[n:]
+	}
+	return nil
+}
+
+func (f *folder) flush() error {
+	slices.SortFunc(f.pieces, func(a, b piece) int {
+		return cmp.Or(cmp.Compare(a.page(), b.page()), cmp.Compare(a.order, b.order))
+	})
+	for rest := f.pieces; len(rest) > 0; {
+		n := 1
+		for n < len(rest) && rest[n].page() <= rest[n-1].page()+1 && rest[n].page() < rest[0].page()+maxRun/pageSize {
+			n++
+		}
+		if err := f.writeRun(rest[:n]); err != nil {
+			return err
+		}
+		rest = rest[n:]
+	}
+	clear(f.pieces)
+	f.pieces, f.held = f.pieces[:0], 0
+	return nil
+}
+
+// writeRun applies pieces that lie in consecutive pages.
+func (f *folder) writeRun(pieces []piece) error {
+	start, data := pieces[0].offset, pieces[0].data
+	if len(pieces) > 1 {
+		start = pieces[0].page() * pageSize
+		size := int((pieces[len(pieces)-1].page()+1)*pageSize - start)
+		f.run = slices.Grow(f.run[:0], size)
+		data = f.run[:size]
+		if _, err := f.image.ReadAt(data, imageStart+start); err != nil {
+			return err
+		}
+		for _, p := range pieces {
+			copy(data[p.offset-start:], p.data)
+		}
+	}
+	_, err := f.image.WriteAt(data, imageStart+start)
+	return err
+}
