@@ -7,6 +7,8 @@ import "github.com/hdtx/hdtx/internal/layout"
 const (
 	MaxNodes    = 64
 	MaxReplicas = 3
+	// MaxCopies allows for a building copy beside a full set of replicas, while a partition moves.
+	MaxCopies = MaxReplicas + 1
 )
 
 // Config is the shape of the cluster during one epoch. It is never changed once in use.
@@ -53,6 +55,8 @@ type Copy struct {
 	Frame int `json:"frame"`
 	// Building copies take every write, but are not current until they have been filled.
 	Building bool `json:"building,omitempty"`
+	// Leaving copies are current, and are dropped once the partition's building copy has been filled.
+	Leaving bool `json:"leaving,omitempty"`
 }
 
 // Offset returns where a copy starts in its node's region.

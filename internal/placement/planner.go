@@ -1,0 +1,181 @@
+package placement
+
+import (
+	"cmp"
+	"slices"
+)
+
+// One epoch builds at most so much, which bounds both the zeroing that starts it and the work that a failure undoes.
+const (
+	maxBuildCopies = 64
+	maxBuildBytes  = 4 << 30
+)
+
+// planner adds building copies and new partitions to a configuration that has no building copy.
+type planner struct {
+	*Config
+	draining uint64
+	frames   []int    // zero for a node that takes no copy
+	taken    [][]bool // by node and frame
+	free     []int
+	load     []int // copies that a node will have once the building ones are filled
+	share    []int // copies that it should have in the end
+	target   int   // partitions that the pool should have
+	budget   int
+}
+
+func newPlanner(c *Config, draining uint64) *planner {
+	p := &planner{Config: c, draining: draining, frames: c.frames(draining), load: c.Copies()}
+	p.budget = min(maxBuildCopies, int(maxBuildBytes/c.PartitionSize))
+	p.target = max(len(c.Partitions), c.room(p.frames))
+	p.share = shares(p.frames, p.target, c.Replicas)
+	for n, frames := range p.frames {
+		p.taken = append(p.taken, make([]bool, min(c.Frames(n), MaxPartitions)))
+		p.free = append(p.free, max(min(frames, MaxPartitions)-p.load[n], 0))
+	}
+	for _, partition := range c.Partitions {
+		for _, of := range partition.Copies {
+			p.taken[of.Node][of.Frame] = true
+		}
+	}
+	return p
+}
+
+// rearrange takes the most urgent steps: missing copies, then draining, then growth and balance.
+func (p *planner) rearrange() {
+	stuck, whole := -1, true
+	for current := 1; current <= p.Replicas; current++ {
+		for index, partition := range p.Partitions {
+			if len(partition.Copies) != current || !p.movable(index) {
+				continue
+			}
+			from := -1
+			if current == p.Replicas {
+				at := slices.IndexFunc(partition.Copies, func(of Copy) bool { return p.draining>>of.Node&1 == 1 })
+				if at < 0 {
+					continue
+				}
+				from = partition.Copies[at].Node
+			}
+			whole = false
+			if to := p.destination(index); to >= 0 {
+				p.build(index, from, to)
+			} else {
+				stuck = index
+			}
+		}
+	}
+	switch {
+	case whole && p.Health().Unavailable == 0:
+		p.grow()
+		p.balance()
+	case stuck >= 0 && p.Health().Building == 0:
+		p.makeRoom(stuck)
+	}
+}
+
+func (p *planner) movable(index int) bool {
+	_, building := p.Partitions[index].Building()
+	return p.Available(index) && !building
+}
+
+func (p *planner) holds(node, index int) bool {
+	_, holds := p.Partitions[index].On(node)
+	return holds
+}
+
+// destination returns the node furthest below its share that can take a copy of a partition, or -1.
+func (p *planner) destination(index int) int {
+	best := -1
+	for n, free := range p.free {
+		if free > 0 && !p.holds(n, index) && (best < 0 || p.share[n]-p.load[n] > p.share[best]-p.load[best]) {
+			best = n
+		}
+	}
+	return best
+}
+
+func (p *planner) take(node int) Copy {
+	frame := slices.Index(p.taken[node], false)
+	p.taken[node][frame] = true
+	p.free[node]--
+	p.load[node]++
+	return Copy{Node: node, Frame: frame}
+}
+
+// build starts a copy on node to, which replaces the one on node from, if that is not -1.
+func (p *planner) build(index, from, to int) {
+	if p.budget == 0 {
+		return
+	}
+	p.budget--
+	copies := p.Partitions[index].Copies
+	for i := range copies {
+		if copies[i].Node == from {
+			copies[i].Leaving = true
+			p.load[from]--
+		}
+	}
+	building := p.take(to)
+	building.Building = true
+	p.Partitions[index].Copies = append(copies, building)
+}
+
+// makeRoom helps when every node with a free frame already holds the stuck
+// partition: it moves other partitions to those nodes, from nodes that do not.
+func (p *planner) makeRoom(stuck int) {
+	for index, partition := range p.Partitions {
+		if len(partition.Copies) < p.Replicas || !p.movable(index) {
+			continue
+		}
+		at := slices.IndexFunc(partition.Copies, func(of Copy) bool { return p.frames[of.Node] > 0 && !p.holds(of.Node, stuck) })
+		if to := p.destination(index); at >= 0 && to >= 0 {
+			p.build(index, partition.Copies[at].Node, to)
+			return
+		}
+	}
+}
+
+// grow adds partitions on nodes that are below their share, interleaving the nodes.
+func (p *planner) grow() {
+	for len(p.Partitions) < p.target {
+		left := p.target - len(p.Partitions)
+		var nodes []int
+		for n, free := range p.free {
+			if free > 0 && p.load[n] < p.share[n] {
+				nodes = append(nodes, n)
+			}
+		}
+		if len(nodes) < p.Replicas {
+			return
+		}
+		// A node that can reach its share only by being in every remaining partition goes first.
+		slack := func(n int) int { return min(max(left-(p.share[n]-p.load[n]), 0), 1) }
+		slices.SortStableFunc(nodes, func(a, b int) int {
+			return cmp.Or(slack(a)-slack(b), p.load[a]*p.share[b]-p.load[b]*p.share[a])
+		})
+		var partition Partition
+		for _, n := range nodes[:p.Replicas] {
+			partition.Copies = append(partition.Copies, p.take(n))
+		}
+		p.Partitions = append(p.Partitions, partition)
+	}
+}
+
+// balance moves copies from nodes above their share to nodes below it. It goes
+// through the partitions in strides, since the pool fills from its low end.
+func (p *planner) balance() {
+	for start := range p.Nodes {
+		for index := start; index < len(p.Partitions); index += len(p.Nodes) {
+			from := slices.MaxFunc(p.Partitions[index].Copies, func(a, b Copy) int {
+				return (p.load[a.Node] - p.share[a.Node]) - (p.load[b.Node] - p.share[b.Node])
+			}).Node
+			if p.load[from] <= p.share[from] || !p.movable(index) {
+				continue
+			}
+			if to := p.destination(index); to >= 0 && p.load[to] < p.share[to] {
+				p.build(index, from, to)
+			}
+		}
+	}
+}
