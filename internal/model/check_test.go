@@ -124,4 +124,8 @@ func TestExplorerJudgesProgressUnderFairness(t *testing.T) {
 	holds(t, "always able", gate(true, func(bool) bool { return true }))
 	fails(t, "able now and then", gate(true, ifOpen), "starves")
 	fails(t, "never able", gate(false, ifOpen), "deadlock")
+	fails(t, "only an optional step helps", Model[bool]{
+		Steps:   func(_ *bool, do Do[bool]) { do(Optional, "finishes", -1, func(n *bool) { *n = true }) },
+		Waiting: func(done *bool) uint8 { return uint8(only(!*done, 0)) },
+	}.Explore(), "deadlock")
 }

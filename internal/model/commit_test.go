@@ -2,10 +2,7 @@
 
 package model
 
-import (
-	"fmt"
-	"testing"
-)
+import "testing"
 
 // Placements of objects on nodes.
 var (
@@ -89,32 +86,6 @@ func TestCommit(t *testing.T) {
 	})
 }
 
-func TestCommitOfEveryShape(t *testing.T) {
-	if !*large {
-		t.Skip("takes many minutes; run with -large")
-	}
-	shapes := []shape{
-		{reads: y, writes: x}, {reads: x, writes: y}, {reads: y, locked: y, writes: x},
-		{writes: x}, {writes: y}, {writes: x | y}, {reads: x | y},
-	}
-	for a := range shapes {
-		for b := a; b < len(shapes); b++ {
-			for c := range shapes {
-				for _, workers := range [][txns]int8{{0, 1, 2}, {0, 0, 1}, {0, 0, 0}} {
-					if c < b && workers != [txns]int8{0, 0, 1} {
-						continue // the same as another order of the three
-					}
-					three := []shape{shapes[a], shapes[b], shapes[c]}
-					for i := range three {
-						three[i].worker = workers[i]
-					}
-					holds(t, fmt.Sprint(three), scenario{copies: ring, shapes: three}.explore(noFlaw))
-				}
-			}
-		}
-	}
-}
-
 func TestRecovery(t *testing.T) {
 	changes := []set{0, 0}
 	if *large {
@@ -160,4 +131,41 @@ func TestRecovery(t *testing.T) {
 			map[string]flaw{"the successor overtakes the mark": successorOvertakesMark},
 		},
 	})
+}
+
+// TestEveryShape tries every three of some programs, with each way of sharing workers.
+func TestEveryShape(t *testing.T) {
+	shapes := []shape{
+		{reads: y, writes: x}, {reads: x, writes: y}, {reads: y, locked: y, writes: x},
+		{writes: x}, {writes: y}, {writes: x | y}, {reads: x | y},
+	}
+	check := func(sc scenario, workers [txns]int8, three ...shape) {
+		for i := range three {
+			three[i].worker = workers[i]
+		}
+		sc.shapes = three
+		if r := sc.explore(noFlaw); r.Fault != "" {
+			t.Errorf("%+v: %v", sc, r)
+		}
+	}
+	for a, first := range shapes {
+		for b := a; b < len(shapes); b++ {
+			for c, third := range shapes {
+				for _, sc := range []scenario{{copies: ring}, {copies: ring, shared: true}} {
+					check(sc, [txns]int8{0, 0, 1}, first, shapes[b], third)
+					if c >= b {
+						check(sc, [txns]int8{0, 1, 2}, first, shapes[b], third)
+						check(sc, [txns]int8{0, 0, 0}, first, shapes[b], third)
+					}
+				}
+			}
+			for c := 0; *large && c < 2; c++ {
+				third := shapes[c]
+				third.late = true
+				sc := scenario{copies: [][]int{{0, 1}, {2}}, reuse: true, rebuild: true, epochs: []set{0, 0}}
+				check(sc, [txns]int8{0, 0, 2}, first, shapes[b], third)
+				check(sc, [txns]int8{0, 1, 2}, first, shapes[b], third)
+			}
+		}
+	}
 }

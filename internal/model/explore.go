@@ -8,6 +8,9 @@ import (
 	"strings"
 )
 
+// Optional is added to the actor of a step that may never happen, so that progress cannot rest on it.
+const Optional = 8
+
 // Step labels a transition.
 type Step struct {
 	Actor int
@@ -62,6 +65,14 @@ type edge struct {
 	actor uint8
 }
 
+// able returns the actors that have a step which is not optional.
+func able(edges []edge) (actors uint8) {
+	for _, e := range edges {
+		actors |= 1 << e.actor
+	}
+	return actors
+}
+
 type search[S comparable] struct {
 	Model[S]
 	states  []S
@@ -96,14 +107,14 @@ func (m Model[S]) Explore() Result {
 		}
 		m.Steps(&current, visit)
 		if m.Waiting != nil {
-			if len(out) == 0 && m.Waiting(&current) != 0 {
+			if able(out) == 0 && m.Waiting(&current) != 0 {
 				return g.failure(from, "deadlock")
 			}
 			g.edges = append(g.edges, slices.Clone(out))
 		}
 	}
 	if m.Waiting != nil {
-		for actor := range 8 {
+		for actor := range Optional {
 			if at := g.fairCycle(actor); at >= 0 {
 				return g.failure(at, fmt.Sprintf("#%d starves in a cycle from here", actor))
 			}
@@ -121,7 +132,7 @@ func (g *search[S]) failure(at int32, fault string) Result {
 		g.Steps(&parent, func(actor int, what string, where int, change func(*S)) {
 			next := parent
 			if change(&next); next == g.states[at] {
-				label = Step{actor, what, where}
+				label = Step{actor &^ Optional, what, where}
 			}
 		})
 		r.Trace = append(r.Trace, label)
@@ -179,14 +190,12 @@ func (g *search[S]) fairCycle(victim int) int32 {
 func (g *search[S]) fair(members, component []int32) bool {
 	moves, alwaysAble := uint8(0), ^uint8(0)
 	for _, v := range members {
-		var able uint8
 		for _, e := range g.edges[v] {
-			able |= 1 << e.actor
 			if component[e.to] == component[v] {
 				moves |= 1 << e.actor
 			}
 		}
-		alwaysAble &= able
+		alwaysAble &= able(g.edges[v])
 	}
 	return moves != 0 && alwaysAble&^moves == 0
 }

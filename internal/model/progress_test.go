@@ -7,7 +7,8 @@ import (
 	"testing"
 )
 
-// The progress model has three workers that each run one transaction again and again, over two objects.
+// The progress model has three workers that each run one transaction again and again, over x and y. A write
+// to z stands for one that nobody contends.
 // A word is a first-come queue; the lock model shows that the real one overtakes boundedly.
 
 // queue lists the owners of tickets, plus one, oldest first.
@@ -46,8 +47,8 @@ type contention struct {
 type progressModel struct {
 	programs [3]program
 
-	neverGivesUp, retakesInAnyOrder, neverEscalates, rereadsForEver bool
-	keepsAbandoned, keepsFailedPins, pinsOverTickets                bool
+	neverGivesUp, retakesInAnyOrder, neverEscalates, rereadsForEver   bool
+	keepsAbandoned, keepsFailedPins, pinsOverTickets, joinsPinsUnseen bool
 }
 
 func (m progressModel) explore() Result {
@@ -99,7 +100,7 @@ func (m *progressModel) steps(s *contention, t int, do Do[contention]) {
 	}
 	switch me.phase {
 	case idle:
-		do(t, "begins", -1, func(n *contention) { n.attempts[t].phase = executing })
+		do(t+Optional, "begins", -1, func(n *contention) { n.attempts[t].phase = executing })
 	case executing:
 		m.execute(s, t, hidden, pinned, do)
 	case committing:
@@ -107,6 +108,9 @@ func (m *progressModel) steps(s *contention, t int, do Do[contention]) {
 			if (p.reads &^ toLock &^ me.checked).has(k) {
 				do(t, "validates object", k, func(n *contention) {
 					next, ticket := &n.attempts[t], p.writes != 0 && !s.queues[k].empty()
+					for _, other := range s.attempts {
+						ticket = ticket && (!m.joinsPinsUnseen || other.phase != committing || !other.pins.has(k))
+					}
 					if next.checked |= one(k); p.writes != 0 {
 						next.pins |= one(k)
 					}
@@ -162,7 +166,7 @@ func (m *progressModel) execute(s *contention, t int, hidden, pinned set, do Do[
 			})
 		}
 	}
-	if me.fetched != p.reads|p.writes {
+	if me.fetched != (p.reads|p.writes)&^z {
 		return
 	}
 	do(t, "ends round 1", -1, func(n *contention) {
@@ -193,7 +197,7 @@ func TestProgress(t *testing.T) {
 	both := [3]program{{writes: x | y}, {writes: x | y}, {writes: x | y}}
 	longReader := [3]program{{reads: x | y}, {writes: x}, {writes: y}}
 	skew := [3]program{{reads: y, writes: x}, {reads: x, writes: y}, {writes: x | y}}
-	pinners := [3]program{{writes: x}, {reads: x, writes: y, impatient: true}, {reads: x, writes: y, impatient: true}}
+	pinners := [3]program{{writes: x}, {reads: x, writes: z, impatient: true}, {reads: x, writes: z, impatient: true}}
 	holds(t, "a stream of pins", progressModel{programs: pinners}.explore())
 
 	fails(t, "nobody gives up", progressModel{programs: both, neverGivesUp: true}.explore(), "deadlock")
@@ -202,5 +206,6 @@ func TestProgress(t *testing.T) {
 	fails(t, "a hidden object is read again without limit", progressModel{programs: longReader, rereadsForEver: true}.explore(), "#0 starves")
 	fails(t, "an abandoned ticket is kept for later", progressModel{programs: skew, keepsAbandoned: true}.explore(), "deadlock")
 	fails(t, "a pin is held during a wait", progressModel{programs: skew, keepsFailedPins: true}.explore(), "deadlock")
+	fails(t, "a shared pin is joined with no look at the word", progressModel{programs: pinners, joinsPinsUnseen: true}.explore(), "#0 starves")
 	fails(t, "writers pin over known tickets", progressModel{programs: pinners, pinsOverTickets: true}.explore(), "#0 starves")
 }
