@@ -233,8 +233,9 @@ func testManyBatches(n *node) {
 }
 
 func testTwoNodes(n *node) {
+	other := newNode(n.t, n.fabric) // First, so that it outlives the endpoint.
 	first := n.newClient()
-	second := first.connect(newNode(n.t, n.fabric))
+	second := first.connect(other)
 	first.setWord(0, 42)
 	first.do(first.write(0, 0, 8), first.read(0, 8, 8))
 	second.do(second.write(8, 8, 8), second.read(0, 16, 16))
