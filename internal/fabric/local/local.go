@@ -66,7 +66,7 @@ func (e *endpoint) Alloc(size int) (fabric.Buffer, error) {
 	if e.closed {
 		return fabric.Buffer{}, softnic.ErrClosed
 	}
-	return e.buffers.Alloc(size)
+	return e.buffers.Alloc(size, softnic.Pages)
 }
 
 func (e *endpoint) Free(buffer fabric.Buffer) { e.buffers.Free(buffer) }

@@ -1,7 +1,6 @@
 package softnic
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -18,25 +17,26 @@ var ErrClosed = fmt.Errorf("%w: the endpoint is closed", fabric.ErrBroken)
 // Buffers is an endpoint's local memory, indexed by buffer ID.
 type Buffers [][]byte
 
-// Alloc adds a zeroed, page-aligned buffer from the Go heap.
-func (b *Buffers) Alloc(size int) (fabric.Buffer, error) {
-	if size <= 0 || size > math.MaxUint32 {
-		return fabric.Buffer{}, errors.New("a buffer holds at least 1 byte and under 4 GiB")
-	}
+// Pages returns zeroed, page-aligned memory from the Go heap.
+func Pages(size int) []byte {
 	page := os.Getpagesize()
 	memory := make([]byte, size+page-1)
 	skip := -uintptr(unsafe.Pointer(&memory[0])) % uintptr(page)
-	return b.Add(memory[skip:][:size:size]), nil
+	return memory[skip:][:size:size]
 }
 
-// Add makes a buffer of memory.
-func (b *Buffers) Add(memory []byte) fabric.Buffer {
+// Alloc adds a buffer, with memory from a source such as [Pages].
+func (b *Buffers) Alloc(size int, source func(size int) []byte) (fabric.Buffer, error) {
+	if size <= 0 || size > math.MaxUint32 {
+		return fabric.Buffer{}, fmt.Errorf("buffer of %d bytes: the size must be above zero and under 4 GiB", size)
+	}
+	memory := source(size)
 	id := slices.IndexFunc(*b, func(used []byte) bool { return used == nil })
 	if id < 0 {
 		id, *b = len(*b), append(*b, nil)
 	}
 	(*b)[id] = memory
-	return fabric.Buffer{ID: uint32(id), Bytes: memory}
+	return fabric.Buffer{ID: uint32(id), Bytes: memory}, nil
 }
 
 // Free removes a buffer and reports whether it was there.
