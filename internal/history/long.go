@@ -140,6 +140,8 @@ func (d *dependencies) graph() graph {
 func (d *dependencies) explain(cycle []int) error {
 	const shown = 12
 	explanation := fmt.Sprintf("each of %d transactions must precede the next, in a cycle", len(cycle))
+	first := slices.Index(cycle, slices.Min(cycle))
+	cycle = slices.Concat(cycle[first:], cycle[:first])
 	var involved []*Txn
 	for at, i := range cycle[:min(len(cycle), shown)] {
 		explanation += "\n  " + d.reason(i, cycle[(at+1)%len(cycle)])

@@ -97,6 +97,7 @@ func (e *Endpoint) Connect(ctx context.Context, addr string, token fabric.Token)
 	if err := c.admit(ctx, token); err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", addr, err)
 	}
+	n.conns = slices.DeleteFunc(n.conns, func(old *conn) bool { return old.severed && old.err != nil })
 	e.conns, n.conns = append(e.conns, c), append(n.conns, c)
 	return c, nil
 }

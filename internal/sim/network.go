@@ -174,9 +174,6 @@ func (n *Network) Step() bool {
 	default:
 		n.record(link.id)
 		link.step()
-		if link.severed && link.err != nil {
-			n.conns = slices.DeleteFunc(n.conns, func(c *conn) bool { return c == link })
-		}
 	}
 	return true
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/hdtx/hdtx/internal/fabric"
@@ -36,10 +37,12 @@ func Serve(conn net.Conn, host fabric.Host) error {
 	err := s.runFrames()
 	s.port.Break(fmt.Errorf("%w: %w", fabric.ErrBroken, err))
 	reporter.Wait()
-	if err = s.port.Err(); errors.Is(err, softnic.ErrRevoked) || errors.Is(err, io.EOF) {
-		return nil
+	for _, ordinary := range []error{softnic.ErrRevoked, io.EOF, syscall.ECONNRESET, syscall.EPIPE} {
+		if errors.Is(s.port.Err(), ordinary) {
+			return nil
+		}
 	}
-	return err
+	return s.port.Err()
 }
 
 type server struct {

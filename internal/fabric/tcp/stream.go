@@ -155,7 +155,7 @@ func (s *stream) expect() { signal(s.watch) }
 
 func (s *stream) watchSocket() {
 	var (
-		peeked  [1]byte
+		watched [1]unix.PollFd
 		waiting bool
 	)
 	ready := func(fd uintptr) bool {
@@ -163,8 +163,10 @@ func (s *stream) watchSocket() {
 			return true
 		}
 		waiting = true
-		_, _, err := unix.Recvfrom(int(fd), peeked[:], unix.MSG_PEEK)
-		return err != unix.EAGAIN
+		// The runtime reports only what arrives from now on.
+		watched[0] = unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
+		n, err := unix.Poll(watched[:], 0)
+		return n > 0 || err != nil
 	}
 	for s.await(s.watch) {
 		waiting = false
