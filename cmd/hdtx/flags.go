@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -62,6 +63,29 @@ func (d *durationValue) Set(text string) error {
 		return errors.New("want a duration such as 3us, 500ms or 1m30s")
 	}
 	*d = durationValue(value)
+	return nil
+}
+
+// rangeFlag defines a whole number from least to most. The default need not be in that range.
+func rangeFlag(flags *pflag.FlagSet, to *int, name string, value, least, most int, usage string) {
+	*to = value
+	flags.Var(rangeValue{to, least, most}, name, usage)
+}
+
+type rangeValue struct {
+	value       *int
+	least, most int
+}
+
+func (r rangeValue) Type() string   { return "int" }
+func (r rangeValue) String() string { return strconv.Itoa(*r.value) }
+
+func (r rangeValue) Set(text string) error {
+	n, err := strconv.Atoi(text)
+	if err != nil || n < r.least || n > r.most {
+		return fmt.Errorf("want a whole number from %d to %d", r.least, r.most)
+	}
+	*r.value = n
 	return nil
 }
 

@@ -1,0 +1,121 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+
+	"github.com/hdtx/hdtx/internal/cluster"
+)
+
+// etcdPatience is how long a short command waits for etcd.
+const etcdPatience = 10 * time.Second
+
+// etcdFlags say how to reach a cluster's etcd.
+type etcdFlags struct {
+	endpoints                 []string
+	prefix                    string
+	caFile, certFile, keyFile string
+	user, passwordFile        string
+}
+
+func addEtcdFlags(flags *pflag.FlagSet) *etcdFlags {
+	f := &etcdFlags{}
+	flags.StringSliceVar(&f.endpoints, "etcd", nil, "`URLs` of the cluster's etcd, separated by commas")
+	flags.StringVar(&f.prefix, "etcd-prefix", cluster.DefaultPrefix, "`prefix` of the cluster's keys in etcd")
+	flags.StringVar(&f.caFile, "etcd-ca", "", "PEM `file` of the authority that signed etcd's certificate")
+	flags.StringVar(&f.certFile, "etcd-cert", "", "PEM `file` of a client certificate for etcd")
+	flags.StringVar(&f.keyFile, "etcd-key", "", "PEM `file` of that certificate's key")
+	flags.StringVar(&f.user, "etcd-user", "", "user `name` for etcd")
+	flags.StringVar(&f.passwordFile, "etcd-password-file", "", "`file` that holds that user's password")
+	return f
+}
+
+func (f *etcdFlags) given() bool { return len(f.endpoints) > 0 }
+
+// config reads the files that the flags name. Without --etcd it is empty.
+func (f *etcdFlags) config() (cluster.Etcd, error) {
+	switch {
+	case !f.given() && (f.prefix != cluster.DefaultPrefix || f.caFile+f.certFile+f.keyFile+f.user+f.passwordFile != ""):
+		return cluster.Etcd{}, usageErrorf("the --etcd-* settings need --etcd")
+	case !f.given():
+		return cluster.Etcd{}, nil
+	case (f.certFile == "") != (f.keyFile == ""):
+		return cluster.Etcd{}, usageErrorf("--etcd-cert and --etcd-key need each other")
+	case (f.user == "") != (f.passwordFile == ""):
+		return cluster.Etcd{}, usageErrorf("--etcd-user and --etcd-password-file need each other")
+	}
+	password, err := readSecret("etcd-password-file", f.passwordFile)
+	if err != nil {
+		return cluster.Etcd{}, err
+	}
+	config := cluster.Etcd{Endpoints: f.endpoints, Prefix: f.prefix, User: f.user, Password: password}
+	if f.caFile != "" || f.certFile != "" {
+		for _, endpoint := range f.endpoints {
+			if strings.HasPrefix(endpoint, "http://") {
+				return cluster.Etcd{}, usageErrorf("--etcd %s would not use the TLS settings: write https://", endpoint)
+			}
+		}
+		files := transport.TLSInfo{TrustedCAFile: f.caFile, CertFile: f.certFile, KeyFile: f.keyFile, MinVersion: tls.VersionTLS12}
+		if config.TLS, err = files.ClientConfig(); err != nil {
+			return cluster.Etcd{}, usageErrorf("--etcd-ca, --etcd-cert or --etcd-key: %w", err)
+		}
+	}
+	return config, nil
+}
+
+func (f *etcdFlags) connect() (*cluster.Cluster, error) {
+	if !f.given() {
+		return nil, usageErrorf("--etcd is required")
+	}
+	config, err := f.config()
+	if err != nil {
+		return nil, err
+	}
+	return cluster.Connect(config)
+}
+
+// ask runs a request that a working etcd answers at once.
+func (f *etcdFlags) ask(ctx context.Context, request func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, etcdPatience)
+	defer cancel()
+	err := request(ctx)
+	if err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return withExitCode(exitUnavailable, fmt.Errorf("etcd at %s did not answer in %v", strings.Join(f.endpoints, ","), etcdPatience))
+	}
+	return err
+}
+
+func addSecretFlag(flags *pflag.FlagSet, path *string) {
+	flags.StringVar(path, "secret-file", "", "`file` that holds the cluster's secret")
+}
+
+// readSecret returns a file's text without the space around it, or nothing if no file is named.
+// Secrets come in files because other users can read a command line.
+func readSecret(flag, path string) (string, error) {
+	const limit = 4096
+	if path == "" {
+		return "", nil
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return "", usageErrorf("--%s: %w", flag, err)
+	}
+	text, err := io.ReadAll(io.LimitReader(file, limit+1))
+	if err = errors.Join(err, file.Close()); err != nil {
+		return "", usageErrorf("--%s: %w", flag, err)
+	}
+	secret := strings.TrimSpace(string(text))
+	if secret == "" || len(text) > limit {
+		return "", usageErrorf("--%s: %s must hold from 1 to %d bytes", flag, path, limit)
+	}
+	return secret, nil
+}
