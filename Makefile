@@ -1,0 +1,41 @@
+GOLANGCI_LINT_VERSION := v2.16.0
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hdtx
+GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+SHELL_SCRIPTS = $(shell grep -rlIE '^.!/(usr/)?bin/(env )?(ba)?sh' --exclude-dir=.git --exclude-dir=bin --exclude-dir=dist --exclude='*.md' --exclude='*.go' .)
+
+.PHONY: demo build test test-verbs lint chaos clean
+
+# SmallBank on an embedded cluster. Needs only Go.
+demo:
+	CGO_ENABLED=0 go run ./cmd/hdtx bench smallbank
+
+# The verbs tag makes missing RDMA headers an error instead of a binary without RDMA.
+build:
+	scripts/install-deps build
+	CGO_ENABLED=1 go build -tags verbs -o bin/hdtx ./cmd/hdtx
+
+test:
+	scripts/install-deps test
+	CGO_ENABLED=1 go test -race -tags verbs ./...
+	scripts/test-verbs
+
+test-verbs:
+	scripts/install-deps test
+	scripts/test-verbs
+
+lint: $(GOLANGCI_LINT)
+	scripts/install-deps lint
+	shellcheck $(SHELL_SCRIPTS)
+	go vet -tags verbs ./...
+	CGO_ENABLED=0 go vet ./...
+	$(GOLANGCI_LINT) run
+
+chaos:
+	scripts/install-deps test
+	go test -tags verbs -count 1 -timeout 4h ./internal/chaos -run Chaos -faults 200
+
+clean:
+	rm -rf bin dist
+
+$(GOLANGCI_LINT):
+	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
