@@ -12,11 +12,15 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/hdtx/hdtx/internal/fabric"
 )
+
+// eventRetry is the pause after a failure to read an event.
+const eventRetry = 10 * time.Millisecond
 
 // Listener serves a host's region. The device carries out Reads, Writes and
 // atomics alone; the listener's goroutines run only for connections and Sends.
@@ -141,7 +145,12 @@ func (l *Listener) dispatch(ctx context.Context) {
 	for ctx.Err() == nil {
 		event, err := l.events.next(ctx)
 		if err != nil {
-			continue // an event that could not be read concerns one connection, which times out
+			// The event stays queued, or concerns one connection, which then times out.
+			select {
+			case <-ctx.Done():
+			case <-time.After(eventRetry):
+			}
+			continue
 		}
 		l.mu.Lock()
 		switch event.kind {
