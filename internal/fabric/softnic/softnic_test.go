@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"math/big"
 	"math/rand/v2"
+	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/hdtx/hdtx/internal/fabric"
@@ -49,17 +51,22 @@ func TestUnalignedRegionIsRefused(t *testing.T) {
 // Two ports each write their own word and read the other's, in one batch. A Read that
 // passed its Write would let two rounds miss each other.
 func TestReadDoesNotPassWrite(t *testing.T) {
-	const rounds = 200_000
+	const rounds = 100_000
 	region := Pages(256)
 	var (
-		seen  [2][]uint64
-		group sync.WaitGroup
+		seen    [2][]uint64
+		reached [2]atomic.Uint64
+		group   sync.WaitGroup
 	)
 	for i := range uint64(2) {
 		port, local := admit(t, region), Pages(16)
 		batch := []fabric.Request{{Op: fabric.Write, Remote: 128 * i, Length: 8}, {Op: fabric.Read, Remote: 128 * (1 - i), Local: 8, Length: 8}}
 		group.Go(func() {
 			for round := range uint64(rounds) {
+				// Keep the two in step, or they would seldom overlap.
+				for reached[i].Store(round); round%1024 == 0 && reached[1-i].Load() < round; {
+					runtime.Gosched()
+				}
 				*word(local) = round + 1
 				port.Run(batch, Buffers{local})
 				seen[i] = append(seen[i], *word(local[8:]))
