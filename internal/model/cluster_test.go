@@ -38,6 +38,7 @@ const (
 	absentIsUnfinished
 	noWriterRule
 	writersOfAnyEpoch
+	abortsAfterUndecided
 	noStampRule
 	stampOfEntryUnfinishedAnywhere
 	forgetsMissing

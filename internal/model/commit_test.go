@@ -122,6 +122,10 @@ func TestRecovery(t *testing.T) {
 			scenario{copies: singles, epochs: changes, shapes: []shape{{writes: x | y}, late(y, z)}},
 			map[string]flaw{"writers of an older epoch count": writersOfAnyEpoch},
 		},
+		"a local pin on a write with no verdict": {
+			scenario{copies: singles, epochs: changes, shapes: []shape{{writes: x | z}, {reads: x, writes: y}, late(y, x)}},
+			map[string]flaw{"its reader is aborted": abortsAfterUndecided},
+		},
 		"a ring that is kept": {
 			scenario{copies: lopsided, epochs: changes, shapes: []shape{{writes: x}, {writes: y | z}, late(0, x)}},
 			map[string]flaw{"entries are not marked applied": noAppliedMark},
@@ -162,9 +166,27 @@ func TestEveryShape(t *testing.T) {
 			for c := 0; *large && c < 2; c++ {
 				third := shapes[c]
 				third.late = true
-				sc := scenario{copies: [][]int{{0, 1}, {2}}, reuse: true, rebuild: true, epochs: []set{0, 0}}
+				sc := scenario{copies: [][]int{{0, 1}, {2}}, epochs: []set{0, 0}}
 				check(sc, [txns]int8{0, 0, 2}, first, shapes[b], third)
 				check(sc, [txns]int8{0, 1, 2}, first, shapes[b], third)
+			}
+		}
+	}
+}
+
+// TestEveryChain tries three transactions of one worker, on objects whose nodes go down separately.
+func TestEveryChain(t *testing.T) {
+	shapes := []shape{{writes: x | z}, {writes: x}, {reads: x, writes: y}, {reads: z, writes: x}, {reads: x, locked: x, writes: y}, {reads: y, writes: z}}
+	if !*large {
+		shapes = shapes[:3]
+	}
+	for a := range shapes {
+		for b := a; b < len(shapes); b++ {
+			for c := b; c < len(shapes); c++ {
+				sc := scenario{copies: singles, epochs: []set{0, 0}, shapes: []shape{shapes[a], shapes[b], shapes[c]}}
+				if r := sc.explore(noFlaw); r.Fault != "" {
+					t.Errorf("%+v: %v", sc, r)
+				}
 			}
 		}
 	}

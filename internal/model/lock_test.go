@@ -5,6 +5,8 @@ package model
 import (
 	"fmt"
 	"testing"
+
+	"github.com/hdtx/hdtx/lock"
 )
 
 // The lock model is one word with counters so narrow that they wrap constantly. Each worker has a ticket
@@ -104,7 +106,7 @@ func (m *lockModel) limit() uint64 {
 	return max(users[normal], users[priority])
 }
 
-func (m lockModel) explore() Result {
+func (m *lockModel) model() Model[lockState] {
 	return Model[lockState]{
 		Steps: func(s *lockState, do Do[lockState]) {
 			for i, queues := range m.queues {
@@ -125,7 +127,7 @@ func (m lockModel) explore() Result {
 			}
 			return waiting
 		},
-	}.Explore()
+	}
 }
 
 func (m *lockModel) claimSteps(s *lockState, i, q int, do Do[lockState]) {
@@ -220,7 +222,7 @@ func TestLock(t *testing.T) {
 	but := func(change func(m *lockModel)) Result {
 		m := two
 		change(&m)
-		return m.explore()
+		return m.model().Explore()
 	}
 	holds(t, "releases are overtaken", but(func(m *lockModel) { m.overtakes = true }))
 	holds(t, "pins and abandoned tickets", but(func(m *lockModel) { m.pins, m.abandons, m.overtakes = true, true, *large }))
@@ -235,4 +237,66 @@ func TestLock(t *testing.T) {
 	fails(t, "a burst has no end", but(func(m *lockModel) { m.neverEndsABurst = true }), "")
 	fails(t, "the priority counters span no burst", but(func(m *lockModel) { m.overtakes, m.bits[priority] = true, 2 }), "hold the lock")
 	fails(t, "the limit forgets a release in flight", but(func(m *lockModel) { m.overtakes, m.forgetsOvertaking = true, true }), "hold the lock")
+}
+
+// productLayout is the model's rule at the widths of package lock.
+var productLayout = wordLayout{[2]int{11, 13}, lock.Burst}
+
+// disagreement compares package lock with the model's rule, for one ticket and one value of the word.
+func disagreement(w uint64, q int, t ticket, limit uint64) string {
+	l, now := &productLayout, lock.Word(w)
+	saw := uint64(t[normal])<<l.takenAt(normal) | uint64(t[priority])<<l.takenAt(priority)
+	actual, granted := lock.Ticket{Queue: lock.Queue(q), Saw: lock.Word(saw)}, l.granted(w, q, t, limit)
+	switch {
+	case actual.Queue.Take() != 1<<l.takenAt(q) || lock.Pin != l.pin():
+		return "the layouts differ"
+	case uint64(now.Out(actual.Queue)) != l.out(w, q) || uint64(now.Pins()) != w/l.pin():
+		return "the counts differ"
+	case actual.Entitled(now) != granted:
+		return "the grants differ"
+	case granted && actual.Release(now) != l.release(w, q, t):
+		return "the releases differ"
+	}
+	return ""
+}
+
+// TestLockPackage explores the real widths for a few tickets on either side of the wrap.
+func TestLockPackage(t *testing.T) {
+	m := lockModel{wordLayout: productLayout, queues: []set{1<<normal | 1<<priority, 1 << normal, 1 << priority}, pins: true, overtakes: true}
+	model := m.model()
+	for q := range 2 {
+		model.Start.word |= (m.mask(q)-lock.Burst)<<m.servedAt(q) | (m.mask(q)-lock.Burst)<<m.takenAt(q)
+	}
+	steps := model.Steps
+	model.Waiting, model.Steps = nil, func(s *lockState, do Do[lockState]) {
+		if m.served(s.word, normal) != 3 && m.served(s.word, priority) != 3 {
+			steps(s, do)
+		}
+	}
+	model.Fault = func(s *lockState) string {
+		for _, worker := range s.workers {
+			for q, c := range worker.claims {
+				if fault := disagreement(s.word, q, c.ticket, m.limit()); c.out && fault != "" {
+					return fault
+				}
+			}
+		}
+		return m.fault(s)
+	}
+	holds(t, "across the wrap", model.Explore())
+}
+
+// TestLockPackageWithLongQueues puts a ticket behind every length of the other queue. Only the holder's
+// release can be in flight, so a queue has at most one ticket more than there are workers.
+func TestLockPackageWithLongQueues(t *testing.T) {
+	const limit = lock.MaxTickets/2 + 1
+	l := &productLayout
+	for q := range 2 {
+		for ahead := range uint64(limit + 1) {
+			w := ahead << l.takenAt(1-q)
+			if fault := disagreement(w+1<<l.takenAt(q), q, l.ticket(w), limit); fault != "" {
+				t.Errorf("queue %d, behind %d tickets: %s", q, ahead, fault)
+			}
+		}
+	}
 }

@@ -152,6 +152,7 @@ func (m *clusterModel) verdict(s *cluster, t int, entries *[txns]entry) outcome 
 		return aborted
 	}
 	logged := sh.reads &^ sh.locked
+	var waits set // reads that rest on an earlier entry with no verdict
 	for k := range m.copies {
 		if !logged.has(k) {
 			continue
@@ -162,6 +163,8 @@ func (m *clusterModel) verdict(s *cluster, t int, entries *[txns]entry) outcome 
 			switch {
 			case !other.writes.has(k) || entries[u].unfinished == 0:
 			case s.txn[u].epoch != s.txn[t].epoch && m.flaw != writersOfAnyEpoch:
+			case m.earlier(s, u, t) && s.verdicts[u] == undecided && m.flaw != abortsAfterUndecided:
+				waits |= one(k)
 			case !m.earlier(s, u, t) || s.verdicts[u] != committed:
 				if m.flaw != noWriterRule {
 					return aborted
@@ -170,11 +173,11 @@ func (m *clusterModel) verdict(s *cluster, t int, entries *[txns]entry) outcome 
 				stamp, known, latest = int8(u+1), true, s.txn[u].seq
 			}
 		}
-		if known && stamp != s.txn[t].saw[k] && m.flaw != noStampRule {
+		if known && !waits.has(k) && stamp != s.txn[t].saw[k] && m.flaw != noStampRule {
 			return aborted
 		}
 	}
-	if (logged|sh.writes)&unavailable != 0 && m.flaw != judgesUnavailable {
+	if waits != 0 || (logged|sh.writes)&unavailable != 0 && m.flaw != judgesUnavailable {
 		return undecided
 	}
 	return committed
