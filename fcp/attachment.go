@@ -37,4 +37,4 @@ const (
 )
 
 // Verdicts looks up an entry of an epoch that has been recovered.
-type Verdicts func(epoch, session uint64, sequence uint32) Verdict
+type Verdicts func(epoch, session uint64, sequence uint32, participants uint64) Verdict

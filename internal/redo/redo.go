@@ -16,6 +16,7 @@ package redo
 import (
 	"encoding/binary"
 	"iter"
+	"slices"
 
 	"github.com/zeebo/xxh3"
 
@@ -32,8 +33,8 @@ const (
 	EntryHeaderSize = 32
 	// MaxInlineBody is the largest body that goes in a ring.
 	MaxInlineBody = Capacity/2 - EntryHeaderSize
-
-	readSize = 16
+	// ReadSize is what an object that was only read adds to a body.
+	ReadSize = 16
 )
 
 // Status is an entry's first byte. It is outside the checksum, so that a one-byte Write can set it.
@@ -89,9 +90,14 @@ type Header struct {
 
 // Put encodes h in the first 24 bytes of b.
 func (h Header) Put(b []byte) {
+	h.PutOwner(b)
+	binary.LittleEndian.PutUint64(b[MarkOffset:], h.Mark.Word())
+}
+
+// PutOwner encodes the part of h before the mark.
+func (h Header) PutOwner(b []byte) {
 	binary.LittleEndian.PutUint64(b, h.Epoch)
 	binary.LittleEndian.PutUint64(b[8:], h.Session)
-	binary.LittleEndian.PutUint64(b[MarkOffset:], h.Mark.Word())
 }
 
 // ParseHeader decodes the first 24 bytes of a ring.
@@ -173,7 +179,7 @@ func parse(ring []byte, at Position, session uint64) (Entry, bool) {
 		ReadCount:    int(binary.LittleEndian.Uint32(b[20:])),
 		Participants: binary.LittleEndian.Uint64(b[24:]),
 	}
-	if e.Size() > len(b) || e.ReadCount*readSize > e.BodySize {
+	if e.Size() > len(b) || e.ReadCount*ReadSize > e.BodySize {
 		return Entry{}, false
 	}
 	if !e.Overflow {
@@ -187,17 +193,26 @@ func AppendRead(body []byte, a layout.Addr, stamp uint64) []byte {
 	return binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(body, uint64(a)), stamp)
 }
 
+// ReserveWrite adds to a body room for the new image of an object, which the caller fills.
+func ReserveWrite(body []byte, a layout.Addr, size int) (grown []byte, image layout.Object) {
+	at, padded := len(body)+8, (size+7)&^7
+	body = slices.Grow(body, 8+padded)[:at+padded]
+	binary.LittleEndian.PutUint64(body[at-8:], uint64(a)<<16|uint64(size))
+	binary.LittleEndian.PutUint64(body[len(body)-8:], 0)
+	return body, body[at : at+size]
+}
+
 // AppendWrite adds to a body the new image of an object.
 func AppendWrite(body []byte, a layout.Addr, image layout.Object) []byte {
-	var padding [8]byte
-	body = binary.LittleEndian.AppendUint64(body, uint64(a)<<16|uint64(len(image)))
-	return append(append(body, image...), padding[:-len(image)&7]...)
+	body, room := ReserveWrite(body, a, len(image))
+	copy(room, image)
+	return body
 }
 
 // Reads yields the address and stamp of each object that e only read.
 func (e *Entry) Reads() iter.Seq2[layout.Addr, uint64] {
 	return func(yield func(layout.Addr, uint64) bool) {
-		for b := e.Body[:e.ReadCount*readSize]; len(b) > 0; b = b[readSize:] {
+		for b := e.Body[:e.ReadCount*ReadSize]; len(b) > 0; b = b[ReadSize:] {
 			if !yield(layout.Addr(binary.LittleEndian.Uint64(b)), binary.LittleEndian.Uint64(b[8:])) {
 				return
 			}
@@ -208,7 +223,7 @@ func (e *Entry) Reads() iter.Seq2[layout.Addr, uint64] {
 // Writes yields the address and new image of each object that e writes.
 func (e *Entry) Writes() iter.Seq2[layout.Addr, layout.Object] {
 	return func(yield func(layout.Addr, layout.Object) bool) {
-		for b := e.Body[e.ReadCount*readSize:]; len(b) >= 8; {
+		for b := e.Body[e.ReadCount*ReadSize:]; len(b) >= 8; {
 			word := binary.LittleEndian.Uint64(b)
 			size := int(uint16(word))
 			next := 8 + (size+7)&^7

@@ -1,0 +1,305 @@
+package fcp
+
+import (
+	"fmt"
+	"math/bits"
+	"slices"
+
+	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/redo"
+	"github.com/hdtx/hdtx/internal/scratch"
+)
+
+// A writer passes through three queues, each in sequence order, so that one number in a
+// ring's mark can say which entries are finished:
+//
+//	logging     waits for room in the rings, holding locks but no pins
+//	committing  round 2 is posted; once it is durable, the outcome is decided
+//	finishing   the images, or the void mark, are posted; once durable, locks and pins go
+//
+// A commit is answered when it is decided, and an abort only when it is finished.
+
+// Write gives a locked object a new image, whose payload is the parts joined. The stamp must differ from
+// every stamp that the address had before, unless the image means the same. Write and Free come after
+// everything else that the transaction waits for, once for each object, and then Commit.
+func (t *Txn) Write(h Handle, stamp uint64, tag uint16, parts ...[]byte) {
+	size := layout.HeaderSize
+	for _, part := range parts {
+		size += len(part)
+	}
+	image := t.reserve(h, size)
+	at := layout.HeaderSize
+	for _, part := range parts {
+		at += copy(image[at:], part)
+	}
+	t.c.config.Seed.Seal(t.objects[h].Addr, image, stamp, tag)
+}
+
+// Free zeroes the header of a locked object.
+func (t *Txn) Free(h Handle) { clear(t.reserve(h, layout.HeaderSize)) }
+
+func (t *Txn) reserve(h Handle, size int) (image layout.Object) {
+	o := &t.objects[h]
+	if !o.wantLock || o.written || t.claims[o.claim].state != holding {
+		panic("fcp: write of an object that is not locked, or is already written")
+	}
+	o.written, t.claims[o.claim].writes = true, true
+	t.entry.Participants |= t.c.place(o.Addr).nodes
+	t.body, image = redo.ReserveWrite(t.body, o.Addr, size)
+	return image
+}
+
+// Commit ends a transaction that is not waiting. When it next stops waiting, Err is the outcome.
+// With no writes, it only checks that what was read is consistent.
+func (t *Txn) Commit() {
+	if len(t.body) == 0 {
+		t.validate()
+		return
+	}
+	t.state = preparing
+	t.prepare()
+}
+
+func (o *Object) needsValidation() bool { return o.depended && !o.wantLock }
+
+// validate checks the unlocked reads of a read-only transaction.
+func (t *Txn) validate() {
+	// The transaction takes effect when its last object was read, so that one needs no check if it came alone.
+	last, latest := None, uint64(0)
+	for h := range t.objects {
+		if o := &t.objects[h]; o.depended && o.batch > latest {
+			last, latest = Handle(h), o.batch
+		} else if o.depended && o.batch == latest {
+			last = None
+		}
+	}
+	for h := range t.objects {
+		if t.objects[h].needsValidation() && Handle(h) != last {
+			t.readVersion(Handle(h))
+		}
+	}
+	if t.state = validating; t.pending == 0 {
+		t.state = ended
+	}
+}
+
+func (t *Txn) readVersion(h Handle) {
+	a := t.objects[h].Addr
+	primary := t.c.place(a).copies[0]
+	t.pending++
+	t.countRound()
+	t.c.expect(event{kind: versionRead, txn: t, index: int32(h), result: t.c.read(primary.link, primary.base+uint64(a), 8)})
+}
+
+func (t *Txn) onVersion(e *event) {
+	if v := layout.Version(e.value()); v.HiddenBy(t.c.hide) || v.Stamp() != t.objects[e.index].Stamp() {
+		t.failed = true
+	}
+	t.arrived()
+}
+
+// prepare takes the last locks that a writer needs, builds its entry and queues it for the rings.
+func (t *Txn) prepare() {
+	c, reads := t.c, 0
+	for h := range t.objects {
+		o := &t.objects[h]
+		if c.barred != nil && o.written {
+			if _, barred := c.barred[o.Addr]; barred {
+				t.end(errBarred)
+				return
+			}
+		}
+		switch {
+		case !o.needsValidation():
+		case t.claimIndex.Find(uint64(c.wordOf(o.Addr))) >= 0: // A pin would fail on our own lock.
+			t.lock(Handle(h))
+		default:
+			reads++
+			t.entry.Participants |= c.place(o.Addr).nodes
+		}
+	}
+	e := &t.entry
+	e.ReadCount, e.BodySize = reads, reads*redo.ReadSize+len(t.body)
+	if e.Overflow = e.BodySize > redo.MaxInlineBody; e.Overflow {
+		if err := c.overflowFits(e); err != nil {
+			t.end(err)
+			return
+		}
+		t.claim(c.overflowKey(), None)
+	}
+	if t.pending+t.unheld > 0 {
+		return
+	}
+	if reads > 0 {
+		t.body = slices.Grow(t.body, reads*redo.ReadSize)[:e.BodySize]
+		copy(t.body[reads*redo.ReadSize:], t.body)
+		front := t.body[:0]
+		for h := range t.objects {
+			if o := &t.objects[h]; o.needsValidation() {
+				front = redo.AppendRead(front, o.Addr, o.Stamp())
+			}
+		}
+	}
+	e.Body, t.state = t.body, logging
+	if c.logging.Len() == 0 && c.hasRoom(e) {
+		t.startRound()
+	} else {
+		c.logging.Push(t)
+	}
+}
+
+// overflowKey is the last word in the lock order.
+func (c *Coordinator) overflowKey() wordKey { return keyOf(c.up[0].node, layout.OverflowLock) }
+
+func (c *Coordinator) overflowFits(e *redo.Entry) error {
+	if c.config.OverflowHeld {
+		return fmt.Errorf("%w: the log for large transactions awaits the return of a memory node", ErrUnavailable)
+	}
+	for nodes := e.Participants; nodes != 0; nodes &= nodes - 1 {
+		if _, size := c.links[bits.TrailingZeros64(nodes)].region.Overflow(); uint64(e.BodySize) > size {
+			return fmt.Errorf("%w: the transaction logs %d bytes, and the limit is %d, half of a memory node's pool", ErrTooLarge, e.BodySize, size)
+		}
+	}
+	return nil
+}
+
+// startRound posts round 2.
+func (t *Txn) startRound() {
+	c, e := t.c, &t.entry
+	for h := range t.objects {
+		if o := &t.objects[h]; o.needsValidation() && !c.canPin(c.wordOf(o.Addr)) {
+			t.end(ErrConflict)
+			return
+		}
+	}
+	for h := range t.objects {
+		if o := &t.objects[h]; o.needsValidation() {
+			t.pins = append(t.pins, c.pin(c.wordOf(o.Addr)))
+			t.readVersion(Handle(h))
+		}
+	}
+	t.setHideMarks(c.hide)
+
+	c.sequence++
+	e.Sequence = c.sequence
+	digest := e.Digest(c.session)
+	for nodes := e.Participants; nodes != 0; nodes &= nodes - 1 {
+		l := c.links[bits.TrailingZeros64(nodes)]
+		if e.Overflow {
+			at, _ := l.region.Overflow()
+			c.writeBytes(l, at, e.Body)
+		}
+		t.positions = append(t.positions, c.appendEntry(l, e, digest))
+	}
+	t.countRound()
+	t.state, t.unfinished, t.batch = committing, true, c.current.number
+	c.committing.Push(t)
+}
+
+// setHideMarks writes the version word of each written object that readers can reach.
+func (t *Txn) setHideMarks(mark uint16) {
+	for h := range t.objects {
+		if o := &t.objects[h]; o.written && o.size > 0 {
+			primary := t.c.place(o.Addr).copies[0]
+			t.c.writeValue(primary.link, primary.base+uint64(o.Addr), 8, uint64(layout.NewVersion(o.Stamp(), mark)), false)
+		}
+	}
+}
+
+// judgePins runs when round 2 has landed. A failed validation unpins at once, since others may wait for its pins.
+func (t *Txn) judgePins() {
+	for _, p := range t.pins {
+		t.failed = t.failed || !p.local && p.word.pinSpoiled
+	}
+	if t.failed {
+		t.unpinAll()
+	}
+}
+
+func (t *Txn) unpinAll() {
+	for _, p := range t.pins {
+		t.c.unpin(p)
+	}
+	t.pins = scratch.Trim(t.pins)
+}
+
+// advanceCommits moves on the transactions whose batches have become durable.
+func (c *Coordinator) advanceCommits() {
+	for c.finishing.Len() > 0 && c.finishing.At(0).batch <= c.durable {
+		c.finishing.Pop().retire()
+	}
+	for c.committing.Len() > 0 && c.committing.At(0).batch <= c.durable {
+		c.committing.Pop().decide()
+	}
+	for c.logging.Len() > 0 && c.hasRoom(&c.logging.At(0).entry) {
+		c.logging.Pop().startRound()
+	}
+	for c.syncing.Len() > 0 && c.syncing.At(0).batch <= c.durable {
+		t := c.syncing.Pop()
+		t.state = executing
+		t.proceed()
+	}
+}
+
+// decide posts the Finish of an entry that is durable on every participant.
+func (t *Txn) decide() {
+	c, e := t.c, &t.entry
+	if t.failed {
+		t.setHideMarks(0)
+		t.countRound()
+	} else {
+		for a, image := range e.Writes() {
+			staged := c.stage(image)
+			for _, to := range c.place(a).copies {
+				c.write(to.link, to.base+uint64(a), staged)
+			}
+		}
+	}
+	for i, nodes := 0, e.Participants; nodes != 0; i, nodes = i+1, nodes&(nodes-1) {
+		l := c.links[bits.TrailingZeros64(nodes)]
+		if t.failed {
+			c.writeValue(l, l.base+t.positions[i].Offset(), 1, uint64(redo.Void), true)
+		}
+		l.mark.Finished = e.Sequence
+		c.touched |= 1 << l.node
+	}
+	t.batch = c.current.number
+	c.finishing.Push(t)
+	if t.failed {
+		t.state = voiding
+		return
+	}
+	// Local successors may have the locks now, since their requests follow the images just posted.
+	for i := range t.claims {
+		cl := &t.claims[i]
+		if cl.writes {
+			cl.word.unfinished++
+			t.written = append(t.written, cl.word)
+		}
+		if !e.Overflow || cl.key != c.overflowKey() {
+			c.withdraw(t, cl)
+		}
+	}
+	t.end(nil)
+}
+
+// retire lets go of everything once the entry is finished on every participant.
+func (t *Txn) retire() {
+	c, e := t.c, &t.entry
+	for i, nodes := 0, e.Participants; nodes != 0; i, nodes = i+1, nodes&(nodes-1) {
+		c.links[bits.TrailingZeros64(nodes)].mark.Tail = t.positions[i] + redo.Position(e.Size())
+	}
+	t.unpinAll()
+	for _, w := range t.written {
+		w.unfinished--
+		c.review(w, 0)
+	}
+	t.written, t.unfinished = scratch.Trim(t.written), false
+	if t.failed || e.Overflow {
+		t.dropClaims()
+	}
+	if t.failed {
+		t.end(ErrConflict)
+	}
+	t.recycle()
+}

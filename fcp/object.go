@@ -1,0 +1,234 @@
+package fcp
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/hdtx/hdtx/internal/layout"
+)
+
+// Handle names an object within a transaction.
+type Handle int32
+
+// None is the handle of no object.
+const None Handle = -1
+
+// rereadsBeforeLock is how often a hidden or torn object is read again before the reader queues for its lock.
+const rereadsBeforeLock = 6
+
+// Object is a transaction's view of one address. Look at Err first, then at Ready.
+type Object struct {
+	Addr layout.Addr
+	// Image is the whole intact object if Live. Otherwise it is only a header.
+	Image layout.Object
+	// Err says why the object could not be read or locked.
+	Err error
+	// Live is set if an object starts at Addr.
+	Live bool
+
+	wantLock, reading, depended, written bool
+	raw, underLock                       bool
+	rereads                              uint8
+	replica                              uint8  // to read from
+	size                                 int32  // to read; zero if the object is only locked
+	serial                               uint32 // of the one read whose result counts
+	claim                                int32
+	sibling                              Handle
+	batch                                uint64 // that last read it
+}
+
+// Ready reports whether the object has an image, read under its lock if that was asked for, with no newer one on the way.
+func (o *Object) Ready() bool { return o.Image != nil && !o.reading && o.underLock == o.wantLock }
+
+// Locked reports whether the image was read under the object's lock.
+func (o *Object) Locked() bool { return o.underLock }
+
+// Stamp returns the object's stamp, which is zero in a free slot.
+func (o *Object) Stamp() uint64 { return o.Image.Version().Stamp() }
+
+// ReadAfter reports whether o was read in a later round than other.
+func (o *Object) ReadAfter(other *Object) bool { return o.batch > other.batch }
+
+// Object returns the object for a handle. The pointer lasts until the next call that returns a handle.
+func (t *Txn) Object(h Handle) *Object { return &t.objects[h] }
+
+// Read fetches the object at a, which is expected to fit in size bytes, under its lock if asked.
+// An object that the transaction has is fetched again only if it now needs the lock.
+func (t *Txn) Read(a layout.Addr, size int, locked bool) Handle {
+	h, o := t.lookUp(a)
+	first := o.size == 0
+	if first {
+		o.size = int32(size)
+	}
+	switch {
+	case o.Err != nil:
+	case locked && !o.wantLock:
+		t.lock(h)
+	case first && (!o.wantLock || t.claims[o.claim].state == holding):
+		t.post(h)
+	}
+	return h
+}
+
+// Lock takes the lock of an address without reading it. Writing such an object does not hide
+// it first, so it must be one that readers reach only through another object that is written too.
+func (t *Txn) Lock(a layout.Addr) Handle {
+	h, o := t.lookUp(a)
+	if o.Err == nil && !o.wantLock {
+		t.lock(h)
+	}
+	return h
+}
+
+func (t *Txn) lookUp(a layout.Addr) (Handle, *Object) {
+	if i := t.objectIndex.Find(uint64(a)); i >= 0 {
+		return Handle(i), &t.objects[i]
+	}
+	h, o := t.newObject(a, uint64(a))
+	if t.c.barred != nil && t.c.barred[a] {
+		o.Err = errBarred
+	}
+	return h, o
+}
+
+var errBarred = fmt.Errorf("%w: a transaction on it awaits the return of a memory node", ErrUnavailable)
+
+func (t *Txn) newObject(a layout.Addr, key uint64) (Handle, *Object) {
+	h := Handle(len(t.objects))
+	t.objectIndex.Add(key)
+	t.objects = append(t.objects, Object{Addr: a})
+	o := &t.objects[h]
+	if p := int(a >> t.c.shift); p >= len(t.c.places) || len(t.c.places[p].copies) == 0 {
+		o.Err = fmt.Errorf("%w: every replica of partition %d is down", ErrUnavailable, p)
+	}
+	return h, o
+}
+
+func (c *Coordinator) place(a layout.Addr) *place { return &c.places[a>>c.shift] }
+
+func (c *Coordinator) wordOf(a layout.Addr) wordKey {
+	return keyOf(c.place(a).copies[0].link.node, a.LockWord())
+}
+
+func (t *Txn) lock(h Handle) {
+	o := &t.objects[h]
+	o.wantLock, o.reading = true, false
+	o.serial++
+	t.claim(t.c.wordOf(o.Addr), h)
+}
+
+// Depend makes the transaction's outcome rest on the object as it was read: the transaction
+// fails with ErrConflict unless the object is unchanged when it commits.
+func (t *Txn) Depend(h Handle) { t.objects[h].depended = true }
+
+// Reread fetches an object again, because it disagreed with another. It pauses longer each
+// time, and in the end takes the object's lock.
+func (t *Txn) Reread(h Handle) {
+	o := &t.objects[h]
+	switch {
+	case o.Err != nil || o.reading:
+	case o.wantLock:
+		if t.claims[o.claim].state == holding {
+			t.post(h)
+		}
+	case o.rereads >= rereadsBeforeLock:
+		t.lock(h)
+	case o.rereads == 0:
+		o.rereads++
+		t.post(h)
+	default:
+		o.rereads++
+		o.reading = true
+		t.pending++
+		// An object is hidden for about as long as one commit takes.
+		t.c.delay(t.c.commitTime*time.Duration(o.rereads-1)/4, delayed{txn: t, object: h, serial: o.serial})
+	}
+}
+
+func (t *Txn) onDelay(h Handle, serial uint32) {
+	if h != None && t.state != ended && t.objects[h].serial == serial {
+		t.post(h)
+	}
+	t.arrived()
+}
+
+// Distrust says that a locked object is not what must be there. It is read from the next replica,
+// and a live image found there replaces the primary's. When none is left, its Err is ErrCorrupt.
+func (t *Txn) Distrust(h Handle) {
+	o := &t.objects[h]
+	if o.reading {
+		return
+	}
+	copies := t.c.place(o.Addr).copies
+	for o.replica++; int(o.replica) < len(copies); o.replica++ {
+		if !copies[o.replica].building {
+			t.post(h)
+			return
+		}
+	}
+	o.replica, o.Live = 0, false
+	o.Err = fmt.Errorf("%w: no replica has an intact object at %#x", ErrCorrupt, o.Addr)
+}
+
+func (t *Txn) post(h Handle) {
+	o := &t.objects[h]
+	from := t.c.place(o.Addr).copies[o.replica]
+	t.postAt(h, from.link, from.base+uint64(o.Addr))
+}
+
+func (t *Txn) postAt(h Handle, l *link, remote uint64) {
+	o := &t.objects[h]
+	o.serial++
+	o.reading = true
+	t.pending++
+	t.countRound()
+	t.c.expect(event{kind: objectRead, txn: t, index: int32(h), serial: o.serial, result: t.c.read(l, remote, int(o.size))})
+}
+
+func (t *Txn) onRead(e *event, batch uint64) {
+	if o := &t.objects[e.index]; t.state != ended && o.serial == e.serial {
+		o.reading = false
+		if o.raw {
+			o.Image = t.arena.Copy(e.result)
+		} else if !o.wantLock || t.claims[o.claim].state == holding {
+			t.accept(Handle(e.index), e.result, batch)
+		}
+	}
+	t.arrived()
+}
+
+// accept takes an image, unless it has to be read again.
+func (t *Txn) accept(h Handle, image layout.Object, batch uint64) {
+	o, seed := &t.objects[h], t.c.config.Seed
+	live := seed.Live(o.Addr, image)
+	switch {
+	case !o.wantLock && image.Version().HiddenBy(t.c.hide):
+		t.Reread(h)
+		return
+	case !live && o.replica == 0:
+		image = image[:layout.HeaderSize]
+	case live && image.Size() > len(image) && int(o.Addr%layout.PageSize)+image.Size() <= layout.PageSize:
+		o.size = int32(image.Size())
+		t.post(h)
+		return
+	case live && seed.Intact(o.Addr, image):
+		image = image[:image.Size()]
+	case o.wantLock:
+		t.Distrust(h)
+		return
+	default:
+		t.Reread(h)
+		return
+	}
+	if o.replica > 0 {
+		primary := t.c.place(o.Addr).copies[0]
+		t.c.writeBytes(primary.link, primary.base+uint64(o.Addr), image)
+		t.c.counters.Repairs++
+		o.replica = 0
+	}
+	if o.depended && (image.Version().Stamp() != o.Stamp() || live != o.Live) {
+		t.end(ErrConflict)
+		return
+	}
+	o.Image, o.Live, o.batch, o.underLock = t.arena.Copy(image), live, batch, o.wantLock
+}

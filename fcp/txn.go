@@ -1,0 +1,173 @@
+package fcp
+
+import (
+	"github.com/hdtx/hdtx/internal/redo"
+	"github.com/hdtx/hdtx/internal/scratch"
+	"github.com/hdtx/hdtx/lock"
+)
+
+type txnState uint8
+
+const (
+	executing  txnState = iota
+	preparing           // Commit was called, and some lock is still needed
+	validating          // a read-only commit
+	logging             // waiting for room in the rings
+	committing          // round 2
+	voiding
+	syncing
+	ended
+)
+
+// Txn is one attempt at a transaction. Its methods never block: they ask for something, and
+// the caller looks again once Waiting is false. After Close it belongs to the coordinator.
+type Txn struct {
+	txnScalars
+	objects     []Object
+	objectIndex scratch.Index
+	claims      []claim
+	claimIndex  scratch.Index
+	deferred    []int32 // claims given up to keep the lock order, highest first
+	pins        []pinned
+	written     []*word // words whose tenure lasts until the entry is finished
+	body        []byte
+	positions   []redo.Position // of the entry in each participant's ring
+}
+
+type txnScalars struct {
+	c     *Coordinator
+	arena *scratch.Arena
+	wake  func()
+	queue lock.Queue
+	slot  int // in c.open
+
+	state  txnState
+	err    error
+	closed bool
+	failed bool // validation did
+
+	pending   int // requests and delays whose events name this transaction
+	unheld    int // claims that are not granted
+	window    int // deferred claims to ask for at once
+	stallMark uint64
+
+	rounds    int
+	lastBatch uint64
+
+	entry      redo.Entry
+	unfinished bool   // the entry is in the coordinator's queues
+	batch      uint64 // whose durability it waits for
+}
+
+// Begin starts a transaction. The images that it reads are put in arena, but only while it is waiting.
+func (c *Coordinator) Begin(arena *scratch.Arena, priority bool, wake func()) *Txn {
+	t := c.spare.Get()
+	t.txnScalars = txnScalars{c: c, arena: arena, wake: wake, slot: len(c.open)}
+	if priority {
+		t.queue = lock.Priority
+	}
+	c.open = append(c.open, t)
+	return t
+}
+
+// Waiting reports whether the transaction waits for something. If so, its wake function will be called.
+func (t *Txn) Waiting() bool {
+	return t.state != ended && (t.state != executing || t.pending+t.unheld > 0)
+}
+
+// Err returns why the transaction has failed, if it has. All that is left then is to Close it.
+func (t *Txn) Err() error { return t.err }
+
+// InDoubt reports whether the transaction has an entry in the logs and no outcome yet.
+func (t *Txn) InDoubt() bool { return t.state == committing || t.state == voiding }
+
+// Rounds returns how many round trips the transaction has waited for.
+func (t *Txn) Rounds() int { return t.rounds }
+
+// Close gives up whatever the transaction holds. If it is in doubt, its commit goes on unobserved.
+func (t *Txn) Close() {
+	t.closed = true
+	switch {
+	case t.c.stopped, t.InDoubt():
+	default:
+		if t.state == logging {
+			t.c.logging.Delete(func(other *Txn) bool { return other == t })
+		} else if t.state == syncing {
+			t.c.syncing.Delete(func(other *Txn) bool { return other == t })
+		}
+		t.state = ended
+		if !t.unfinished {
+			t.dropClaims()
+		}
+		t.recycle()
+	}
+}
+
+func (t *Txn) dropClaims() {
+	for i := range t.claims {
+		t.c.withdraw(t, &t.claims[i])
+	}
+	t.c.unheld -= t.unheld
+	t.unheld = 0
+}
+
+// recycle frees the transaction if nothing refers to it any more.
+func (t *Txn) recycle() {
+	if !t.closed || t.pending > 0 || t.unfinished {
+		return
+	}
+	c := t.c
+	last := c.open[len(c.open)-1]
+	c.open[t.slot], last.slot = last, t.slot
+	c.open = c.open[:len(c.open)-1]
+
+	t.objects, t.claims, t.deferred = scratch.Trim(t.objects), scratch.Trim(t.claims), scratch.Trim(t.deferred)
+	t.objectIndex.Reset()
+	t.claimIndex.Reset()
+	t.body, t.positions = scratch.TrimBytes(t.body), t.positions[:0]
+	c.spare.Put(t)
+}
+
+func (t *Txn) end(err error) {
+	t.state, t.err = ended, err
+	if !t.closed {
+		t.wake()
+	}
+}
+
+func (t *Txn) countRound() {
+	if t.lastBatch != t.c.current.number {
+		t.lastBatch = t.c.current.number
+		t.rounds++
+	}
+}
+
+// arrived accounts for one pending event.
+func (t *Txn) arrived() {
+	t.pending--
+	t.proceed()
+}
+
+// proceed moves on if the transaction has all that it asked for.
+func (t *Txn) proceed() {
+	if t.pending > 0 {
+		return
+	}
+	switch {
+	case t.state == ended:
+		t.recycle()
+	case t.unheld > len(t.deferred):
+	case len(t.deferred) > 0:
+		t.reclaim()
+	case t.state == executing:
+		t.wake()
+	case t.state == preparing:
+		t.prepare()
+	case t.state == validating && t.failed:
+		t.end(ErrConflict)
+	case t.state == validating:
+		t.end(nil)
+	case t.state == committing:
+		t.judgePins()
+	}
+}

@@ -1,0 +1,326 @@
+package fcp
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/bits"
+	"time"
+
+	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/persist"
+	"github.com/hdtx/hdtx/internal/scratch"
+)
+
+const (
+	// blockSize is the unit of registered memory that a batch borrows, and so the largest request.
+	blockSize = layout.PageSize
+	// Registered memory grows by slabs, and shrinks to keptSlabs when the worker is idle.
+	slabSize  = 8 * blockSize
+	keptSlabs = 8
+
+	maxBatchesInFlight = 6
+)
+
+// wire gathers the requests of all of a worker's transactions into numbered batches.
+// A batch has landed when all its requests have completed on every node, and is durable when
+// the nodes have also synced it. Both happen in order, so a transaction waits for a number.
+type wire struct {
+	endpoint fabric.Endpoint
+	counters *Counters
+	links    []*link // by node index; nil if down
+	up       []*link
+	now      time.Duration
+
+	current  *batch
+	touched  uint64 // nodes with something for the current batch
+	gathered int
+	landing  scratch.Queue[*batch]
+	settling scratch.Queue[*batch] // landed, not yet durable
+	durable  uint64                // the number of the latest durable batch
+	batches  scratch.Pool[batch]
+
+	slabs  []fabric.Buffer
+	blocks []span // free
+	room   span   // what is left of the current batch's last block
+
+	// roundTrip and commitTime are moving averages of the time until a batch lands, and is durable.
+	roundTrip, commitTime time.Duration
+
+	failure    error
+	failedNode int
+}
+
+// link is the worker's side of one node.
+type link struct {
+	Link
+	node      int
+	region    layout.Region
+	requests  []fabric.Request
+	persist   []byte // what the current batch must make durable
+	unflushed bool   // no Read follows the last Write
+	posted    uint64
+	sent      uint64
+	ring
+}
+
+// span is registered memory.
+type span struct {
+	bytes          []byte
+	buffer, offset uint32
+}
+
+type batch struct {
+	number   uint64
+	postedAt time.Duration
+	needs    []need
+	blocks   []span
+	events   []event
+}
+
+// need is the progress of one connection that completes a batch.
+type need struct {
+	link                *link
+	completed, answered uint64
+}
+
+type eventKind uint8
+
+const (
+	objectRead eventKind = iota
+	versionRead
+	ticketTaken
+	wordSeen
+	pinSeen
+)
+
+// event says what to do with a request's result once its batch has landed.
+type event struct {
+	kind   eventKind
+	index  int32
+	serial uint32
+	txn    *Txn
+	word   *word
+	result []byte
+}
+
+func (e *event) value() uint64 { return binary.LittleEndian.Uint64(e.result) }
+
+func newWire(a Attachment, counters *Counters) wire {
+	w := wire{endpoint: a.Endpoint, counters: counters, links: make([]*link, len(a.Links)), current: &batch{number: 1}}
+	for node, l := range a.Links {
+		if l.Conn != nil {
+			progress := l.Conn.Progress()
+			w.links[node] = &link{Link: l, node: node, region: a.Config.Nodes[node].Region, posted: progress.Completed, sent: progress.Answered}
+			w.up = append(w.up, w.links[node])
+		}
+	}
+	return w
+}
+
+// alloc returns n bytes, at most a block, that last until the current batch has landed.
+func (w *wire) alloc(n int) span {
+	size := (n + 7) &^ 7
+	if size > len(w.room.bytes) {
+		w.nextBlock()
+	}
+	s := span{w.room.bytes[:n], w.room.buffer, w.room.offset}
+	w.room.bytes = w.room.bytes[size:]
+	w.room.offset += uint32(size)
+	return s
+}
+
+func (w *wire) nextBlock() {
+	if len(w.blocks) == 0 && w.failure == nil {
+		if slab, err := w.endpoint.Alloc(slabSize); err != nil {
+			w.fail(w.up[0].node, fmt.Errorf("registering a buffer: %w", err))
+		} else {
+			w.slabs = append(w.slabs, slab)
+			w.addBlocks(slab)
+		}
+	}
+	if w.failure != nil { // Nothing will be posted, but the callers need somewhere to write.
+		w.room = span{bytes: make([]byte, blockSize)}
+		return
+	}
+	last := len(w.blocks) - 1
+	w.room, w.blocks = w.blocks[last], w.blocks[:last]
+	w.current.blocks = append(w.current.blocks, w.room)
+}
+
+func (w *wire) addBlocks(slab fabric.Buffer) {
+	for at := slabSize - blockSize; at >= 0; at -= blockSize {
+		w.blocks = append(w.blocks, span{slab.Bytes[at : at+blockSize], slab.ID, uint32(at)})
+	}
+}
+
+// Shrink gives back the registered memory that large transactions needed. Call it when idle.
+func (w *wire) Shrink() {
+	if len(w.slabs) <= keptSlabs || len(w.blocks) != len(w.slabs)*(slabSize/blockSize) {
+		return
+	}
+	for _, slab := range w.slabs[keptSlabs:] {
+		w.endpoint.Free(slab)
+	}
+	w.slabs, w.blocks = w.slabs[:keptSlabs], nil
+	for _, slab := range w.slabs {
+		w.addBlocks(slab)
+	}
+}
+
+func (w *wire) fail(node int, err error) {
+	if w.failure == nil {
+		w.failure, w.failedNode = err, node
+	}
+}
+
+func (w *wire) add(l *link, op fabric.Op, remote uint64, local span, operand uint64) {
+	l.requests = append(l.requests, fabric.Request{
+		Op: op, Remote: remote, Operand: operand, Buffer: local.buffer, Local: local.offset, Length: uint32(len(local.bytes)),
+	})
+	w.touched |= 1 << l.node
+	w.gathered++
+	w.counters.Bytes += uint64(len(local.bytes))
+}
+
+// read returns where the bytes will be when the current batch has landed.
+func (w *wire) read(l *link, remote uint64, n int) []byte {
+	s := w.alloc(n)
+	w.add(l, fabric.Read, remote, s, 0)
+	l.unflushed = false
+	return s.bytes
+}
+
+func (w *wire) fetchAdd(l *link, remote, addend uint64) []byte {
+	s := w.alloc(8)
+	w.add(l, fabric.FetchAdd, remote, s, addend)
+	w.counters.Atomics++
+	return s.bytes
+}
+
+// stage copies at most a block of bytes to where Writes can send them from.
+func (w *wire) stage(data []byte) span {
+	s := w.alloc(len(data))
+	copy(s.bytes, data)
+	return s
+}
+
+// write sends staged bytes, durably. They must not change on the node until they are durable,
+// except through a later entry of this worker.
+func (w *wire) write(l *link, remote uint64, s span) {
+	w.add(l, fabric.Write, remote, s, 0)
+	l.unflushed = true
+	if l.Sync {
+		l.persist = persist.AppendRange(l.persist, remote, uint64(len(s.bytes)))
+	}
+}
+
+// writeBytes is write for unstaged bytes of any length.
+func (w *wire) writeBytes(l *link, remote uint64, data []byte) {
+	for len(data) > 0 {
+		n := min(len(data), blockSize)
+		w.write(l, remote, w.stage(data[:n]))
+		remote, data = remote+uint64(n), data[n:]
+	}
+}
+
+// writeValue sends the low size bytes of value, and makes them durable if asked.
+func (w *wire) writeValue(l *link, remote uint64, size int, value uint64, durably bool) {
+	s := w.alloc(8)
+	binary.LittleEndian.PutUint64(s.bytes, value)
+	s.bytes = s.bytes[:size]
+	w.add(l, fabric.Write, remote, s, 0)
+	l.unflushed = true
+	if durably && l.Sync {
+		l.persist = persist.AppendValue(l.persist, remote, size, value)
+	}
+}
+
+func (w *wire) expect(e event) { w.current.events = append(w.current.events, e) }
+
+// post sends the current batch and starts the next.
+func (w *wire) post() {
+	b := w.current
+	for nodes := w.touched; nodes != 0; nodes &= nodes - 1 {
+		l := w.links[bits.TrailingZeros64(nodes)]
+		w.seal(l)
+		if w.failure != nil {
+			return
+		}
+		if len(l.requests) > 0 {
+			w.counters.Requests += uint64(len(l.requests))
+			l.Conn.Post(l.requests)
+			l.posted++
+			l.requests = scratch.Trim(l.requests)
+			b.needs = append(b.needs, need{l, l.posted, l.sent})
+		}
+	}
+	b.postedAt = w.now
+	w.landing.Push(b)
+	w.current = w.batches.Get()
+	w.current.number = b.number + 1
+	w.touched, w.gathered, w.room = 0, 0, span{}
+}
+
+// seal ends a node's part of a batch with what makes its Writes visible and durable.
+func (w *wire) seal(l *link) {
+	for rest := l.persist; len(rest) > 0; l.sent++ {
+		n := min(len(rest), fabric.MaxMessage)
+		w.add(l, fabric.Send, 0, w.stage(rest[:n]), 0)
+		rest, l.unflushed = rest[n:], false
+	}
+	l.persist = scratch.TrimBytes(l.persist)
+	if l.unflushed {
+		w.read(l, l.ring.base, 8)
+	}
+}
+
+// reached reports whether every connection has completed b and, if asked, answered its Sends.
+func (w *wire) reached(b *batch, answers bool) bool {
+	for _, n := range b.needs {
+		if answers && !n.link.Sync {
+			continue
+		}
+		if p := n.link.Conn.Progress(); p.Completed < n.completed || answers && p.Answered < n.answered {
+			w.noteFailures()
+			return false
+		}
+	}
+	return true
+}
+
+func (w *wire) noteFailures() {
+	for _, l := range w.up {
+		if err := l.Conn.Progress().Err; err != nil {
+			w.fail(l.node, err)
+		}
+	}
+}
+
+// nextLanded returns the oldest batch in flight if it has landed. The caller must settle it.
+func (w *wire) nextLanded() *batch {
+	if w.landing.Len() == 0 || w.failure != nil || !w.reached(w.landing.At(0), false) {
+		return nil
+	}
+	return w.landing.Pop()
+}
+
+// settle takes back the memory of a batch whose events have been delivered.
+func (w *wire) settle(b *batch) {
+	w.roundTrip += (w.now - b.postedAt - w.roundTrip) / 8
+	w.blocks = append(w.blocks, b.blocks...)
+	b.blocks, b.events = b.blocks[:0], scratch.Trim(b.events)
+	w.settling.Push(b)
+}
+
+// advanceDurable reports whether more batches have become durable.
+func (w *wire) advanceDurable() bool {
+	before := w.durable
+	for w.settling.Len() > 0 && w.failure == nil && w.reached(w.settling.At(0), true) {
+		b := w.settling.Pop()
+		w.commitTime += (w.now - b.postedAt - w.commitTime) / 8
+		w.durable, b.needs = b.number, b.needs[:0]
+		w.batches.Put(b)
+	}
+	return w.durable != before
+}

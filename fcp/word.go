@@ -1,0 +1,355 @@
+package fcp
+
+import (
+	"time"
+
+	"github.com/hdtx/hdtx/internal/scratch"
+	"github.com/hdtx/hdtx/lock"
+)
+
+// maxHandovers is how often a lock moves between a worker's transactions while another worker waits for it.
+const maxHandovers = 2
+
+// wordKey names a lock word: its offset, then its node. Keys give the order that breaks deadlocks.
+type wordKey uint64
+
+func keyOf(node int, offset uint64) wordKey { return wordKey(offset<<8 | uint64(node)) }
+
+func (k wordKey) node() int      { return int(k & 0xFF) }
+func (k wordKey) offset() uint64 { return uint64(k >> 8) }
+
+type ticketState uint8
+
+const (
+	noTicket ticketState = iota
+	taking               // the fetch-and-add is in flight
+	queued
+	granted
+)
+
+// word is a worker's whole stake in one lock word: the tickets and the pin that its
+// transactions share, and the local queues of those that want the lock.
+type word struct {
+	wordState
+	waiters [2]scratch.Queue[waiter]
+}
+
+type wordState struct {
+	key  wordKey
+	next *word // in its chain of the table
+
+	tickets [2]lock.Ticket
+	states  [2]ticketState
+	owned   bool      // a ticket is granted and usable
+	seen    lock.Word // the latest value; while owned, one from this tenure
+	tenure  uint32    // counts changes of owned, to date the answer to a look
+	looking bool      // a look is delayed or in flight
+	since   time.Duration
+	turns   uint32 // grows whenever the lock is seen to change hands
+
+	holder     *Txn
+	handovers  int // uses of this tenure
+	overtakes  int // local priority grants in a row
+	unfinished int // entries written under this tenure that are not finished everywhere
+
+	localPins  int // transactions that rely on the worker's ticket as their pin
+	remotePins int // transactions that share the worker's pin
+	pinSpoiled bool
+	pinBatch   uint64 // the latest batch that looks for tickets on behalf of the pin
+	pinLooks   int    // such looks in flight
+}
+
+type waiter struct {
+	txn   *Txn
+	claim int32
+}
+
+func (w *word) hasWaiters() bool { return w.waiters[0].Len()+w.waiters[1].Len() > 0 }
+
+// mayReuse reports whether the worker may use its tenure once more.
+func (w *word) mayReuse() bool { return w.handovers <= maxHandovers || w.seen.Tickets() <= 1 }
+
+// enqueue adds a claim to the word's local queue. If that takes a ticket, the claim's
+// objects are read right behind it, in the hope that it is granted at once.
+func (c *Coordinator) enqueue(t *Txn, index int32) {
+	cl := &t.claims[index]
+	w := c.words.get(cl.key)
+	cl.word, cl.state, cl.behind = w, waiting, 0
+	w.waiters[t.queue].Push(waiter{t, index})
+	before := c.tickets
+	c.review(w, 0)
+	if c.tickets != before {
+		cl.behind = uint32(c.tickets) | 1<<31
+		t.countRound()
+		t.readClaimed(cl, false)
+	}
+}
+
+// review does whatever the word's state now calls for. atOnce names a ticket whose
+// own fetch-and-add has just shown it to be usable.
+func (c *Coordinator) review(w *word, atOnce uint32) {
+	if w.owned && w.holder == nil && w.localPins == 0 {
+		if w.hasWaiters() && w.mayReuse() {
+			c.handOver(w, atOnce)
+		} else if w.unfinished == 0 {
+			c.release(w)
+		}
+	}
+	if w.owned {
+		return
+	}
+	// Any ticket serves any local waiter, but a priority waiter does not wait behind a normal ticket.
+	if w.waiters[lock.Priority].Len() > 0 && w.states[lock.Priority] == noTicket {
+		c.take(w, lock.Priority)
+	} else if w.hasWaiters() && w.states == [2]ticketState{} {
+		c.take(w, lock.Normal)
+	}
+	switch {
+	case w.looking:
+	case w.states[0] == queued || w.states[1] == queued:
+		c.pollLater(w)
+	case w.states == [2]ticketState{} && w.remotePins+w.pinLooks == 0:
+		c.words.remove(w)
+	}
+}
+
+func (c *Coordinator) take(w *word, q lock.Queue) {
+	c.tickets++
+	w.states[q], w.since = taking, c.now
+	result := c.fetchAdd(c.links[w.key.node()], w.key.offset(), q.Take())
+	c.expect(event{kind: ticketTaken, word: w, index: int32(q), serial: uint32(c.tickets) | 1<<31, result: result})
+}
+
+func (c *Coordinator) onTicket(e *event) {
+	w, q := e.word, lock.Queue(e.index)
+	w.tickets[q], w.states[q] = lock.Ticket{Queue: q, Saw: lock.Word(e.value())}, queued
+	if !w.owned {
+		w.seen = w.tickets[q].Issued()
+		c.claimTurn(w, q)
+		c.review(w, e.serial)
+	}
+}
+
+// claimTurn starts a tenure if w.seen entitles the ticket. One that nobody wants need not wait for pins.
+func (c *Coordinator) claimTurn(w *word, q lock.Queue) {
+	if w.states[q] != queued || !w.tickets[q].Entitled(w.seen) {
+		return
+	}
+	if w.seen.Pins() == 0 || !w.hasWaiters() {
+		w.states[q], w.owned, w.handovers = granted, true, 0
+		w.tenure++
+	}
+}
+
+// pollLater looks again after a time that grows with the queue ahead and with the wait so far.
+func (c *Coordinator) pollLater(w *word) {
+	q := lock.Priority
+	if w.states[q] != queued {
+		q = lock.Normal
+	}
+	w.looking = true
+	ahead := time.Duration(max(w.tickets[q].Ahead(w.seen)-1, 0))
+	if wait := ahead*c.roundTrip + (c.now-w.since)/8; wait > c.roundTrip {
+		c.delay(wait, delayed{word: w})
+	} else {
+		c.look(w)
+	}
+}
+
+func (c *Coordinator) look(w *word) {
+	w.looking = true
+	// Only a ticket whose fetch-and-add has returned is sure to be in what the look sees.
+	var known int32
+	for q, state := range w.states {
+		if state == queued {
+			known |= 1 << q
+		}
+	}
+	result := c.read(c.links[w.key.node()], w.key.offset(), 8)
+	c.expect(event{kind: wordSeen, word: w, index: known, serial: w.tenure, result: result})
+}
+
+func (c *Coordinator) onLook(e *event) {
+	w := e.word
+	w.looking = false
+	if e.serial == w.tenure {
+		now := lock.Word(e.value())
+		if now.Passed(w.seen) {
+			w.turns++
+		}
+		w.seen = now
+		for q := range lock.Queue(2) {
+			if !w.owned && e.index>>q&1 == 1 {
+				c.claimTurn(w, q)
+			}
+		}
+	}
+	c.review(w, 0)
+}
+
+// reuse counts a use of the tenure. Every use but the first looks for other workers' tickets.
+func (c *Coordinator) reuse(w *word) {
+	if w.handovers++; w.handovers > 1 && !w.looking {
+		c.look(w)
+	}
+}
+
+func (c *Coordinator) handOver(w *word, atOnce uint32) {
+	q := lock.Normal
+	if w.waiters[lock.Priority].Len() > 0 && (w.overtakes < lock.Burst || w.waiters[lock.Normal].Len() == 0) {
+		q = lock.Priority
+	}
+	w.overtakes = (w.overtakes + 1) * int(q)
+	next := w.waiters[q].Pop()
+	w.holder = next.txn
+	w.turns++
+	c.reuse(w)
+	next.txn.onGrant(next.claim, atOnce)
+}
+
+func (c *Coordinator) release(w *word) {
+	q := lock.Normal
+	if w.states[lock.Priority] == granted {
+		q = lock.Priority
+	}
+	c.fetchAdd(c.links[w.key.node()], w.key.offset(), w.tickets[q].Release(w.seen))
+	w.states[q], w.owned = noTicket, false
+	w.tenure++
+}
+
+// withdraw ends a claim, whether it waits or holds. A ticket that it leaves behind is passed on in its turn.
+func (c *Coordinator) withdraw(t *Txn, cl *claim) {
+	w := cl.word
+	switch cl.state {
+	case unclaimed:
+		return
+	case waiting:
+		w.waiters[t.queue].Delete(func(x waiter) bool { return x.txn == t })
+	case holding:
+		w.holder = nil
+	}
+	cl.state, cl.word = unclaimed, nil
+	c.review(w, 0)
+}
+
+// pinned is a transaction's share in what keeps a word from being used by a writer.
+type pinned struct {
+	word  *word
+	local bool
+}
+
+// canPin reports whether the worker knows of nothing that would make a pin fail.
+func (c *Coordinator) canPin(key wordKey) bool {
+	switch w := c.words.find(key); {
+	case w == nil:
+		return true
+	case w.owned:
+		return w.holder == nil && !w.hasWaiters() && w.mayReuse()
+	default:
+		return w.states == [2]ticketState{} && !w.pinSpoiled
+	}
+}
+
+// pin needs canPin. It holds if the word's pinSpoiled is clear when the current batch has landed.
+func (c *Coordinator) pin(key wordKey) pinned {
+	w := c.words.get(key)
+	if w.owned {
+		w.localPins++
+		c.reuse(w)
+		return pinned{w, true}
+	}
+	l := c.links[key.node()]
+	var result []byte
+	switch w.remotePins++; {
+	case w.remotePins == 1:
+		result = c.fetchAdd(l, key.offset(), lock.Pin)
+	case w.pinBatch != c.current.number: // A shared pin must end once a writer waits for it.
+		result = c.read(l, key.offset(), 8)
+	default:
+		return pinned{word: w}
+	}
+	w.pinBatch = c.current.number
+	w.pinLooks++
+	c.expect(event{kind: pinSeen, word: w, result: result})
+	return pinned{word: w}
+}
+
+func (c *Coordinator) onPin(e *event) {
+	w := e.word
+	w.pinLooks--
+	if w.remotePins > 0 && lock.Word(e.value()).Tickets() > 0 {
+		w.pinSpoiled = true
+	}
+	c.review(w, 0)
+}
+
+func (c *Coordinator) unpin(p pinned) {
+	w := p.word
+	if p.local {
+		w.localPins--
+	} else if w.remotePins--; w.remotePins == 0 {
+		w.pinSpoiled = false
+		c.fetchAdd(c.links[w.key.node()], w.key.offset(), lock.Unpin)
+	}
+	c.review(w, 0)
+}
+
+// wordTable finds the words in which the worker has a stake. It is a chained hash table,
+// since a Go map costs several times as much for a key that is added and soon deleted.
+type wordTable struct {
+	chains []*word
+	count  int
+	spare  scratch.Pool[word]
+}
+
+func (t *wordTable) chain(key wordKey) **word {
+	return &t.chains[uint64(key)*0x9E3779B97F4A7C15>>40&uint64(len(t.chains)-1)]
+}
+
+func (t *wordTable) find(key wordKey) *word {
+	if t.count == 0 {
+		return nil
+	}
+	w := *t.chain(key)
+	for w != nil && w.key != key {
+		w = w.next
+	}
+	return w
+}
+
+func (t *wordTable) get(key wordKey) *word {
+	if w := t.find(key); w != nil {
+		return w
+	}
+	if t.count >= len(t.chains)/2 {
+		old := t.chains
+		t.chains = make([]*word, max(512, 4*len(old)))
+		for _, w := range old {
+			for w != nil {
+				next := w.next
+				t.link(w)
+				w = next
+			}
+		}
+	}
+	w := t.spare.Get()
+	w.wordState = wordState{key: key}
+	t.link(w)
+	t.count++
+	return w
+}
+
+func (t *wordTable) link(w *word) {
+	head := t.chain(w.key)
+	w.next, *head = *head, w
+}
+
+func (t *wordTable) remove(w *word) {
+	at := t.chain(w.key)
+	for *at != w {
+		at = &(*at).next
+	}
+	*at = w.next
+	t.count--
+	t.spare.Put(w)
+}

@@ -1,0 +1,166 @@
+// Package scratch has the containers that a worker reuses from one transaction to the
+// next, so that the steady state allocates nothing. None is safe for concurrent use.
+package scratch
+
+// keptElements bounds what Trim keeps, so that one huge transaction does not hold memory for ever.
+const keptElements = 4096
+
+// Trim empties s for reuse, or drops it if it has grown unusually large.
+func Trim[T any](s []T) []T {
+	if cap(s) > keptElements {
+		return nil
+	}
+	return s[:0]
+}
+
+// KeptBytes bounds the byte buffers that are kept for reuse.
+const KeptBytes = 256 << 10
+
+// TrimBytes is Trim for a byte buffer.
+func TrimBytes(b []byte) []byte {
+	if cap(b) > KeptBytes {
+		return nil
+	}
+	return b[:0]
+}
+
+// Arena hands out bytes that stay valid until Reset.
+type Arena struct{ chunk []byte }
+
+// Alloc returns n bytes with unspecified contents.
+func (a *Arena) Alloc(n int) []byte {
+	at := len(a.chunk)
+	if at+n > cap(a.chunk) {
+		if n > KeptBytes/2 {
+			return make([]byte, n)
+		}
+		a.chunk, at = make([]byte, 0, min(max(2*cap(a.chunk), 2*n, 512), KeptBytes)), 0
+	}
+	a.chunk = a.chunk[:at+n]
+	return a.chunk[at : at+n : at+n]
+}
+
+// Copy returns a copy of b.
+func (a *Arena) Copy(b []byte) []byte {
+	c := a.Alloc(len(b))
+	copy(c, b)
+	return c
+}
+
+// Reset takes back every byte.
+func (a *Arena) Reset() { a.chunk = a.chunk[:0] }
+
+// Index numbers distinct keys from zero, in the order in which they are added.
+type Index struct {
+	keys  []uint64
+	slots []int32 // open addressing, holding number+1; empty while a linear search is quicker
+}
+
+const linearKeys = 8
+
+// Find returns the number of key, or -1.
+func (x *Index) Find(key uint64) int {
+	if len(x.slots) == 0 {
+		for i, k := range x.keys {
+			if k == key {
+				return i
+			}
+		}
+		return -1
+	}
+	return int(*x.slot(key)) - 1
+}
+
+// Add gives the next number to a key that is not in the index.
+func (x *Index) Add(key uint64) {
+	x.keys = append(x.keys, key)
+	switch n := len(x.keys); {
+	case n <= linearKeys:
+	case 2*n <= len(x.slots):
+		*x.slot(key) = int32(n)
+	default:
+		size := max(128, 4*len(x.slots))
+		if size > cap(x.slots) {
+			x.slots = make([]int32, size)
+		}
+		x.slots = x.slots[:size]
+		clear(x.slots)
+		for i, k := range x.keys {
+			*x.slot(k) = int32(i + 1)
+		}
+	}
+}
+
+func (x *Index) slot(key uint64) *int32 {
+	for i := key * 0x9E3779B97F4A7C15 >> 32; ; i++ {
+		if s := &x.slots[i&uint64(len(x.slots)-1)]; *s == 0 || x.keys[*s-1] == key {
+			return s
+		}
+	}
+}
+
+// Reset empties the index.
+func (x *Index) Reset() { x.keys, x.slots = Trim(x.keys), Trim(x.slots) }
+
+// Queue is a first-in, first-out queue.
+type Queue[T any] struct {
+	items []T // a ring whose length is a power of two
+	head  int
+	n     int
+}
+
+// Len returns the number of items.
+func (q *Queue[T]) Len() int { return q.n }
+
+// At returns the item that is i places from the front.
+func (q *Queue[T]) At(i int) T { return q.items[(q.head+i)&(len(q.items)-1)] }
+
+// Push adds an item at the back.
+func (q *Queue[T]) Push(item T) {
+	if q.n == len(q.items) {
+		grown := make([]T, max(2, 2*q.n))
+		copy(grown[copy(grown, q.items[q.head:]):], q.items[:q.head])
+		q.items, q.head = grown, 0
+	}
+	q.items[(q.head+q.n)&(len(q.items)-1)] = item
+	q.n++
+}
+
+// Pop removes the front item and returns it.
+func (q *Queue[T]) Pop() T {
+	var zero T
+	item := q.items[q.head]
+	q.items[q.head] = zero
+	q.head, q.n = (q.head+1)&(len(q.items)-1), q.n-1
+	return item
+}
+
+// Delete removes the items for which unwanted is true, keeping the order of the rest.
+func (q *Queue[T]) Delete(unwanted func(T) bool) {
+	for range q.n {
+		if item := q.Pop(); !unwanted(item) {
+			q.Push(item)
+		}
+	}
+}
+
+// Pool keeps objects for reuse, up to a bound.
+type Pool[T any] struct{ free []*T }
+
+// Get returns an object that was put back, or else a zero one.
+func (p *Pool[T]) Get() *T {
+	n := len(p.free) - 1
+	if n < 0 {
+		return new(T)
+	}
+	item := p.free[n]
+	p.free = p.free[:n]
+	return item
+}
+
+// Put takes an object back.
+func (p *Pool[T]) Put(item *T) {
+	if len(p.free) < 2*keptElements {
+		p.free = append(p.free, item)
+	}
+}
