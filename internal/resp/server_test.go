@@ -137,12 +137,13 @@ func TestTransactionLimits(t *testing.T) {
 	c.check("multi;set k 1;exec;multi;exec", "-ERR a connection may watch...", "+OK", "+QUEUED", "*-1", "+OK", "*0")
 }
 
-func TestClientThatDoesNotRead(t *testing.T) {
-	server := startServer(t, Config{})
-	const size, requests = 1 << 20, 100
-	stalled, other := dial(t, server.address), dial(t, server.address)
-	stalled.check(fmt.Sprintf("setrange big %d x", size-1), fmt.Sprint(":", size))
-	stalled.write(bytes.Repeat([]byte("incr n\r\nget big\r\n"), requests))
+const stalledSize, stalledRequests = 1 << 20, 100
+
+// stall returns a client that has asked for more than the server will keep for it, and read nothing.
+func stall(t *testing.T, server testServer) *conn {
+	c := dial(t, server.address)
+	c.check(fmt.Sprintf("setrange big %d x", stalledSize-1), fmt.Sprint(":", stalledSize))
+	c.write(bytes.Repeat([]byte("incr n\r\nget big\r\n"), stalledRequests))
 	eventually(t, "the backlog is full", func() (full bool) {
 		for _, sock := range server.openSockets() {
 			sock.mu.Lock()
@@ -154,6 +155,19 @@ func TestClientThatDoesNotRead(t *testing.T) {
 		}
 		return full
 	})
+	return c
+}
+
+func TestStalledClientThatLeavesIsForgotten(t *testing.T) {
+	server := startServer(t, Config{})
+	_ = stall(t, server).Close()
+	eventually(t, "the connection is gone", func() bool { return server.clientCount() == 0 })
+}
+
+func TestClientThatDoesNotRead(t *testing.T) {
+	server := startServer(t, Config{})
+	const size, requests = stalledSize, stalledRequests
+	stalled, other := stall(t, server), dial(t, server.address)
 	other.check("setrange big 0 y", fmt.Sprint(":", size))
 	if n := must(strconv.Atoi(other.do("incrby", "n", "0").text)); n == requests {
 		t.Fatal("the server ran every request of a client that reads nothing")
@@ -222,5 +236,21 @@ func TestFailuresHaveTheirOwnCodes(t *testing.T) {
 		if s.fail(cause); !bytes.HasPrefix(s.out.Bytes(), []byte(code)) || bytes.Count(s.out.Bytes(), []byte("\n")) != 1 {
 			t.Errorf("%v: got %q", cause, s.out.Bytes())
 		}
+	}
+}
+
+func TestCommandsDoNotAllocate(t *testing.T) {
+	c := dial(t, startServer(t, Config{}).address)
+	const commands = 200
+	pipeline := bytes.Repeat(encode(requestsOf("set k v ex 1000;get k;incrby n 0;hset h f v;hget h f;mget k n;multi;set k v;exec;ping")...), commands/10)
+	c.check("hset h f v", ":1")
+	replies := make([]byte, commands/10*len("+OK\r\n$1\r\nv\r\n:0\r\n:0\r\n$1\r\nv\r\n*2\r\n$1\r\nv\r\n$1\r\n0\r\n+OK\r\n+QUEUED\r\n*1\r\n+OK\r\n+PONG\r\n"))
+	allocations := testing.AllocsPerRun(50, func() {
+		must(c.Write(pipeline))
+		must(io.ReadFull(c.in, replies))
+	})
+	// The count is of the whole process, so it allows for the store's background work.
+	if allocations >= commands/20 {
+		t.Fatalf("%v allocations for %d commands", allocations, commands)
 	}
 }

@@ -98,24 +98,26 @@ func (s *socket) Write(b []byte) (int, error) {
 
 func (s *socket) drain() {
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	var err error
 	for len(s.backlog) > 0 {
 		chunk := s.backlog[0]
 		s.mu.Unlock()
-		err := s.TCPConn.SetWriteDeadline(time.Now().Add(stallTimeout))
-		if err == nil {
+		if err = s.TCPConn.SetWriteDeadline(time.Now().Add(stallTimeout)); err == nil {
 			_, err = s.TCPConn.Write(chunk)
 		}
-		if err = errors.Join(err, s.TCPConn.SetWriteDeadline(time.Time{})); err != nil {
-			_ = s.SetLinger(0)
-			_ = s.Close() // ends the session's read too
-		}
+		err = errors.Join(err, s.TCPConn.SetWriteDeadline(time.Time{}))
 		s.mu.Lock()
 		s.backlog[0], s.backlog = nil, s.backlog[1:]
 		if err != nil {
 			s.backlog, s.err = nil, err
 		}
 		s.drained.Broadcast()
+	}
+	s.mu.Unlock()
+	// Close ends the session's read and waits for it, so the session must already be free to leave Write.
+	if err != nil {
+		_ = s.SetLinger(0)
+		_ = s.Close()
 	}
 }
 
