@@ -53,11 +53,11 @@ type Options struct {
 	// Secret is the one that the memory nodes were started with.
 	Secret string
 
-	// Durability is Disk by default for a new store in Dir. If it is set and the
-	// store or cluster has another, Open fails.
+	// Durability is Disk by default for a new store in Dir. If it is set and the store or cluster
+	// has another, Open fails; only a Memory store that was closed cleanly can change, to Disk.
 	Durability Durability
-	// Size is the pool of each embedded memory node, in bytes, fixed when the store is
-	// created. The default is 64 GiB, of which only what is written takes space.
+	// Size is the pool of each embedded memory node, in bytes. The default for a new store is
+	// 64 GiB, of which only what is written takes space. A pool of 2 GiB or more can be reopened larger.
 	Size int64
 	// Nodes is the number of embedded memory nodes. The default is Replicas.
 	Nodes int

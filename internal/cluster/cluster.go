@@ -82,8 +82,6 @@ type Member struct {
 	Workers int    `json:"workers"`
 	// Floor promises that the member will never again answer from an epoch below it.
 	Floor uint64 `json:"floor,omitempty"`
-	// Abandoned is an epoch in which the member may have left locks behind.
-	Abandoned uint64 `json:"abandoned,omitempty"`
 	// Refreshed is the latest barrier that the member has passed.
 	Refreshed int64 `json:"refreshed,omitempty"`
 	// Unreachable lists the IDs of the memory nodes that it cannot use.

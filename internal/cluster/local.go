@@ -13,6 +13,9 @@ import (
 	"time"
 )
 
+// StateFile is the name of the state's file in an embedded store's directory.
+const StateFile = "cluster"
+
 // localBackend keeps the keys in this process. Its leases never expire.
 type localBackend struct {
 	path string // of the file that holds the state, if any

@@ -61,6 +61,16 @@ func (c *Cluster) Register(ctx context.Context, node Registration, log *zap.Logg
 	return nil
 }
 
+// Announce registers a memory node for as long as the store lasts. It suits a cluster that is kept in this process.
+func (c *Cluster) Announce(ctx context.Context, node Registration) error {
+	data, err := json.Marshal(node)
+	if err != nil {
+		return err
+	}
+	_, err = c.backend.put(ctx, nodesKey+node.Info.ID, data, 0)
+	return err
+}
+
 // Init forms a cluster from the memory nodes that are registered. The first compute node to join starts epoch 1.
 func (c *Cluster) Init(ctx context.Context, replicas int) (*State, error) {
 	view, err := c.View(ctx)

@@ -10,7 +10,8 @@ import (
 
 // Change is what the next epoch has to take account of.
 type Change struct {
-	// Up lists the nodes that take part, by ID, Addr and Region. Those that are not members yet are added.
+	// Up lists the nodes that take part, by ID, Addr and Region. Those that are not members yet
+	// are added. A member's address may have changed, and its pool may have grown.
 	Up []Node
 	// Draining lists the IDs of nodes that are to give up their copies and leave.
 	Draining []string
@@ -29,7 +30,7 @@ func (c *Config) Next(change Change) *Config {
 		at := slices.IndexFunc(change.Up, func(up Node) bool { return up.ID == node.ID })
 		next.Nodes[n].Down = at < 0 && node.ID != ""
 		if at >= 0 {
-			next.Nodes[n].Addr = change.Up[at].Addr
+			next.Nodes[n].Addr, next.Nodes[n].Region = change.Up[at].Addr, change.Up[at].Region
 		}
 	}
 	for index, p := range c.Partitions {

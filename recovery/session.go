@@ -1,0 +1,115 @@
+package recovery
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/hdtx/hdtx/internal/cluster"
+	"github.com/hdtx/hdtx/internal/control"
+	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/placement"
+)
+
+// session is a member's attachment to one epoch.
+type session struct {
+	config    *placement.Config
+	access    Access
+	endpoints []fabric.Endpoint
+	since     time.Time
+	failure   atomic.Pointer[NodeError] // the first that a worker saw
+
+	stopFill context.CancelFunc    // nil until this member starts to fill
+	filled   atomic.Pointer[[]int] // set when it has finished
+}
+
+// attach resumes the workers in the state's epoch.
+func (m *Member) attach(state *cluster.State, access Access, term int) error {
+	s := &session{config: state.Config, access: access, since: time.Now()}
+	for range m.config.Workers.Count() {
+		endpoint, err := m.config.NewEndpoint(state.Fabric)
+		if err != nil {
+			s.close()
+			return permanent{err}
+		}
+		s.endpoints = append(s.endpoints, endpoint)
+	}
+	attachments, err := Attach(m.ctx, state, access, s.endpoints, func() uint64 { return rand.Uint64() | 1 })
+	if err != nil {
+		s.close()
+		return err
+	}
+	m.mu.Lock()
+	if term == m.term {
+		m.resumed = term
+		m.config.Workers.SetLease(m.until)
+	}
+	m.mu.Unlock()
+	m.session = s
+	m.config.Workers.Resume(attachments, Verdicts(state), func(node int, err error) {
+		s.failure.CompareAndSwap(nil, &NodeError{Node: node, Err: err})
+		m.poke()
+	})
+	health := state.Config.Health()
+	m.log.Info("attached", zap.Uint64("epoch", state.Config.Epoch), zap.Int("unavailable", health.Unavailable),
+		zap.Int("degraded", health.Degraded), zap.Int("building", health.Building))
+	return nil
+}
+
+// abandon suspends the workers, which leaves their locks and entries to the next epoch change.
+func (m *Member) abandon() {
+	if s := m.session; s != nil {
+		m.config.Workers.Suspend()
+		s.close()
+		m.session, m.abandoned = nil, s
+	}
+}
+
+func (s *session) close() {
+	if s.stopFill != nil {
+		s.stopFill()
+	}
+	for _, endpoint := range s.endpoints {
+		_ = endpoint.Close() // Its connections may be broken already.
+	}
+}
+
+// detach gives the rings back. Losing to a fence or a failure is no error: recovery then frees them.
+func (s *session) detach(ctx context.Context) error {
+	return s.access.eachUp(s.config, func(n int) error {
+		err := s.access.Nodes[n].Detach(ctx, s.config.Epoch)
+		if errors.Is(err, control.ErrStale) || errors.Is(err, control.ErrClosed) || errors.Is(err, context.DeadlineExceeded) {
+			return nil
+		}
+		return err
+	})
+}
+
+// startFill fills the epoch's building copies in the background.
+func (m *Member) startFill(s *session) {
+	var ctx context.Context
+	ctx, s.stopFill = context.WithCancel(m.ctx)
+	m.tasks.Go(func() {
+		filled := []int{}
+		for index, p := range s.config.Partitions {
+			of, building := p.Building()
+			if !building || ctx.Err() != nil {
+				continue
+			}
+			if err := m.config.Workers.Fill(ctx, s.config.Epoch, index, of.Node); err == nil {
+				filled = append(filled, index)
+			} else if ctx.Err() == nil {
+				m.log.Info("a copy was not filled", zap.Int("partition", index), zap.Error(err))
+			}
+		}
+		if len(filled) == 0 {
+			sleep(ctx, leaseTimeouts*m.timeout) // Starting over costs everyone an epoch change.
+		}
+		s.filled.Store(&filled)
+		m.poke()
+	})
+}
