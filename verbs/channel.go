@@ -41,15 +41,23 @@ func newDescriptor(fd C.int) (*descriptor, error) {
 	return d, nil
 }
 
-// await calls done at once and whenever the descriptor turns readable, until it
-// returns true or ctx ends. After ctx has ended, the descriptor can only be closed.
+// await calls done at once and whenever the descriptor turns readable, until it returns true or ctx ends.
 func (d *descriptor) await(ctx context.Context, done func(uintptr) bool) error {
-	defer context.AfterFunc(ctx, d.interrupt)()
+	interrupted := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		d.interrupt()
+		close(interrupted)
+	})
 	err := d.raw.Read(done)
-	if err != nil && ctx.Err() != nil {
+	if stop() {
+		return err
+	}
+	<-interrupted
+	_ = d.file.SetReadDeadline(time.Time{}) // the next sleeper has a context of its own
+	if err != nil {
 		return context.Cause(ctx)
 	}
-	return err
+	return nil
 }
 
 // interrupt ends a sleep from any goroutine, without a system call. It does nothing after close.

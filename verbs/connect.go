@@ -95,6 +95,10 @@ func (c *conn) step(ctx context.Context, action string, started C.int) ([]byte, 
 	if err := check(action, started); err != nil {
 		return nil, err
 	}
+	// The connection manager itself would try a silent host for over a minute.
+	timeout := c.endpoint.stepTimeout
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("the node did not reply within %v", timeout))
+	defer cancel()
 	event, err := c.events.next(ctx)
 	if err != nil {
 		return nil, err

@@ -52,7 +52,7 @@ func TestFailureToPinNamesTheLimit(t *testing.T) {
 	defer func() { must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &saved)) }()
 	must(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 << 10, Max: saved.Max}))
 	const enomem = 12
-	wantError(t, checkPinning("register", enomem), "only 64 KiB: raise that with `ulimit -l")
+	wantError(t, checkPinning("register", enomem), "only 64 KiB may be locked: raise `ulimit -l`")
 }
 
 func TestVerbsConnectSaysWhyItFailed(t *testing.T) {
@@ -69,13 +69,17 @@ func TestVerbsConnectSaysWhyItFailed(t *testing.T) {
 	wantError(t, err, "is a memory node listening there?")
 }
 
-func TestVerbsConnectEndsWithItsContext(t *testing.T) {
+func TestVerbsConnectToASilentNodeEnds(t *testing.T) {
 	host := gatedHost{Host: fabrictest.NewHost(t, regionSize), admitGate: make(chan struct{})}
 	l := serve(t, host, standard)
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
-	_, err := newEndpoint(t, Options{}).Connect(ctx, l.Addr(), fabrictest.Token)
+	e := newEndpoint(t, Options{})
+	_, err := e.Connect(ctx, l.Addr(), fabrictest.Token)
+	e.stepTimeout = 100 * time.Millisecond
+	_, unbounded := e.Connect(t.Context(), l.Addr(), fabrictest.Token)
 	close(host.admitGate)
+	wantError(t, unbounded, "did not reply within 100ms")
 	if !errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("got %v, want the context's error", err)
 	}

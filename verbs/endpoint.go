@@ -27,6 +27,8 @@ const (
 	defaultDeadline = 5 * time.Second
 	// answerDeadline is long because the node may hold an answer until it has synced a file.
 	answerDeadline = time.Minute
+	// stepTimeout bounds each step of making a connection.
+	stepTimeout = 10 * time.Second
 	// ticksPerDeadline is how often in one deadline Poll looks for stalled connections.
 	ticksPerDeadline = 4
 	// maxCompletions is the size of an endpoint's completion queue, and SoftRoCE's limit.
@@ -48,8 +50,8 @@ type endpoint struct {
 	buffers []*registered // by ID; nil where freed
 	closed  bool
 
-	deadline, answerDeadline time.Duration
-	ticker                   *time.Timer
+	deadline, answerDeadline, stepTimeout time.Duration
+	ticker                                *time.Timer
 
 	wakes    chan struct{}
 	sleeping atomic.Pointer[descriptor]
@@ -66,6 +68,7 @@ func NewEndpoint(options Options) (fabric.Endpoint, error) {
 	}
 	e := &endpoint{deadline: cmp.Or(options.Deadline, defaultDeadline), wakes: make(chan struct{}, 1)}
 	e.answerDeadline = max(answerDeadline, e.deadline)
+	e.stepTimeout = max(stepTimeout, e.deadline)
 	e.hasNews = func(uintptr) bool { return bool(C.hdtx_prepare_sleep(e.c)) }
 	return e, nil
 }

@@ -49,8 +49,7 @@ func checkPinning(action string, number C.int) error {
 		return fmt.Errorf("%w; RDMA memory must be anonymous, or on tmpfs, hugetlbfs or a DAX device", err)
 	case (errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM)) &&
 		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur != unix.RLIM_INFINITY:
-		return fmt.Errorf("%w; this process may lock only %d KiB: raise that with `ulimit -l unlimited`, "+
-			"or LimitMEMLOCK=infinity under systemd", err, limit.Cur>>10)
+		return fmt.Errorf("%w; only %d KiB may be locked: raise `ulimit -l` or systemd's LimitMEMLOCK", err, limit.Cur>>10)
 	}
 	return err
 }
