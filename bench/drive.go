@@ -171,7 +171,8 @@ func drive(ctx context.Context, db *compute.DB, w Workload, config *Config, run 
 	if len(loops) > 0 {
 		pass(ctx, config, "warming up", config.Warmup)
 	}
-	m := d.measure(ctx, config)
+	var m *measurement
+	config.Measure(func() { m = d.measure(ctx, config) })
 	d.running.Wait()
 	m.sheet = d.recorder.total()
 	ledger := &Ledger{}

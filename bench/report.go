@@ -192,8 +192,11 @@ func (l Latency) describe() string {
 
 func (s Store) describe() string {
 	text := "fabric " + s.Fabric
+	if s.Durability != "" {
+		text += ", durability " + s.Durability
+	}
 	if s.Nodes > 0 {
-		text += fmt.Sprintf(", durability %s, replicas %d, memory nodes %d", s.Durability, s.Replicas, s.Nodes)
+		text += fmt.Sprintf(", replicas %d, memory nodes %d", s.Replicas, s.Nodes)
 	}
 	if s.Workers > 0 {
 		text += fmt.Sprintf(", workers %d", s.Workers)

@@ -35,6 +35,8 @@ type Config struct {
 	Patience time.Duration
 	// Progress, if set, is told the current stage and the fraction of it that is done.
 	Progress func(stage string, done float64)
+	// Measure, if set, must call period, which returns when the measured period is over.
+	Measure func(period func())
 	// NodeCPU, if set, returns the processor time that each memory node has used.
 	NodeCPU func() []time.Duration
 }
@@ -114,6 +116,9 @@ func (c *Config) setDefaults(spec *Spec) {
 	c.Patience = cmp.Or(c.Patience, 30*time.Second)
 	if c.Progress == nil {
 		c.Progress = func(string, float64) {}
+	}
+	if c.Measure == nil {
+		c.Measure = func(period func()) { period() }
 	}
 	if c.NodeCPU == nil {
 		c.NodeCPU = func() []time.Duration { return nil }

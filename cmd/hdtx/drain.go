@@ -58,15 +58,9 @@ func awaitDeparture(ctx context.Context, etcd *etcdFlags, c *cluster.Cluster, id
 	var lastCopies int
 	var warned bool
 	for {
-		var view *cluster.View
-		if err := etcd.ask(ctx, func(ctx context.Context) (err error) {
-			view, err = c.View(ctx)
+		view, err := etcd.view(ctx, c)
+		if err != nil {
 			return err
-		}); err != nil {
-			return err
-		}
-		if view.State == nil {
-			return cluster.ErrNotFormed
 		}
 		config := view.State.Config
 		node := slices.IndexFunc(config.Nodes, func(n placement.Node) bool { return n.ID == id })

@@ -94,6 +94,31 @@ func (f *etcdFlags) ask(ctx context.Context, request func(context.Context) error
 	return err
 }
 
+// state reads the state of a cluster that has been formed.
+func (f *etcdFlags) state(ctx context.Context) (state *cluster.State, err error) {
+	c, err := f.connect()
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, c.Close()) }()
+	view, err := f.view(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	return view.State, nil
+}
+
+// view reads a cluster that has been formed.
+func (f *etcdFlags) view(ctx context.Context, c *cluster.Cluster) (view *cluster.View, err error) {
+	err = f.ask(ctx, func(ctx context.Context) (err error) {
+		if view, err = c.View(ctx); err == nil && view.State == nil {
+			return cluster.ErrNotFormed
+		}
+		return err
+	})
+	return view, err
+}
+
 func addSecretFlag(flags *pflag.FlagSet, path *string) {
 	flags.StringVar(path, "secret-file", "", "`file` that holds the cluster's secret")
 }

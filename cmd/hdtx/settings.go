@@ -25,6 +25,10 @@ func envName(flag string) string {
 	return envPrefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 }
 
+func isSetting(variable string) bool {
+	return strings.HasPrefix(variable, envPrefix) && !strings.HasPrefix(variable, testEnvPrefix)
+}
+
 // applySettings gives each flag that the command line left out its value from the
 // environment, or else from the command's section of the file, or else from the file's top level.
 func applySettings(cmd *cobra.Command, path string) error {
@@ -97,7 +101,7 @@ func checkEnvironment(keys map[string]bool) error {
 	}
 	for _, variable := range os.Environ() {
 		name, _, _ := strings.Cut(variable, "=")
-		if strings.HasPrefix(name, envPrefix) && !strings.HasPrefix(name, testEnvPrefix) && !known[name] {
+		if isSetting(name) && !known[name] {
 			return fmt.Errorf("unknown variable %s: no command has such a setting", name)
 		}
 	}

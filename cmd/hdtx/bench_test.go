@@ -1,0 +1,172 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/hdtx/hdtx/bench"
+	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/cluster/etcdtest"
+	"github.com/hdtx/hdtx/verbs"
+)
+
+var smallScales = map[string][]string{
+	"smallbank": {"--scale=500"},
+	"tatp":      {"--scale=300"},
+	"tpcc":      {"--scale=1", "--small"},
+	"micro":     {"--scale=500", "--priority=20"},
+}
+
+// testBed is a fabric, and the settings that suit the machine.
+type testBed struct{ fabric, host, duration, failureTimeout string }
+
+func newBed(fabric, host string) testBed {
+	if os.Getenv(testEnvPrefix+"SLOW") == "1" {
+		return testBed{fabric, host, "2s", "2m"}
+	}
+	return testBed{fabric, host, "300ms", "20s"}
+}
+
+func tcpBed() testBed { return newBed("tcp", "127.0.0.1") }
+
+func verbsBed(t *testing.T) testBed {
+	host, err := verbs.LocalAddress()
+	if err != nil && os.Getenv(testEnvPrefix+"VERBS") == "1" {
+		t.Fatal(err)
+	} else if err != nil {
+		t.Skip("needs an RDMA device:", err)
+	}
+	return newBed("verbs", host)
+}
+
+type benchProcess struct{ *process }
+
+func (b testBed) bench(t *testing.T, workload string, flags ...string) benchProcess {
+	t.Helper()
+	return benchProcess{startHdtx(t, nil, slices.Concat([]string{
+		"bench", workload, "--json", "--fabric", b.fabric, "--workers=1", "--clients=4", "--warmup=0",
+		"--duration", b.duration, "--failure-timeout", b.failureTimeout,
+	}, smallScales[workload], flags)...)}
+}
+
+// report waits for a run that passes its check.
+func (p benchProcess) report(t *testing.T) (report bench.Report) {
+	t.Helper()
+	out := p.wait(exitOK)
+	if err := json.Unmarshal([]byte(out), &report); err != nil || report.Check != bench.CheckOK || report.Committed == 0 {
+		t.Fatalf("report %s, error %v", out, err)
+	}
+	return report
+}
+
+// cluster forms one on a real etcd, and returns the flags that join it, starting with --etcd.
+func (b testBed) cluster(t *testing.T, size int) (flags []string, nodes []*process, addrs []string) {
+	flags = []string{"--etcd=" + etcdtest.Start(t).URL, "--secret-file=" + writeFile(t, "secret", "the secret of this test's cluster\n")}
+	for range size {
+		node, addr := startMemnode(t, nil, append(flags, "--durability=memory", "--fabric", b.fabric,
+			"--listen", net.JoinHostPort(b.host, "0"), "--failure-timeout", b.failureTimeout)...)
+		nodes, addrs = append(nodes, node), append(addrs, addr)
+	}
+	startHdtx(t, nil, "init", flags[0]).wait(exitOK)
+	return flags, nodes, addrs
+}
+
+func (b testBed) testOwnNodes(t *testing.T) {
+	for workload := range smallScales {
+		t.Run(workload, func(t *testing.T) {
+			report := b.bench(t, workload, "--size=96MiB").report(t)
+			children := 2
+			if b.fabric == "local" {
+				children = 0
+			}
+			if report.Workload != workload || report.Fabric != b.fabric || report.Replicas != 2 || len(report.NodeCPU) != children {
+				t.Errorf("report %+v", report)
+			}
+		})
+	}
+}
+
+func (b testBed) testTwoProcesses(t *testing.T) {
+	flags, _, _ := b.cluster(t, 2)
+	for workload := range smallScales {
+		t.Run(workload, func(t *testing.T) {
+			first, second := b.bench(t, workload, flags...), b.bench(t, workload, append(flags, "--api=update")...)
+			first.report(t)
+			second.report(t)
+		})
+	}
+	b.bench(t, "smallbank", flags...).report(t)
+}
+
+func TestBenchLocal(t *testing.T)             { newBed("local", "").testOwnNodes(t) }
+func TestBenchTCP(t *testing.T)               { tcpBed().testOwnNodes(t) }
+func TestBenchVerbs(t *testing.T)             { verbsBed(t).testOwnNodes(t) }
+func TestBenchTwoProcessesTCP(t *testing.T)   { tcpBed().testTwoProcesses(t) }
+func TestBenchTwoProcessesVerbs(t *testing.T) { verbsBed(t).testTwoProcesses(t) }
+
+func TestAFailedCheckFailsTheCommand(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "store")
+	args := []string{"bench", "smallbank", "--dir", dir, "--scale=10", "--duration=0"}
+	if code, stdout, stderr := runHere(t, args...); code != exitOK || !strings.Contains(stdout, "SendPayment") {
+		t.Fatalf("exit code %d\n%s%s", code, stdout, stderr)
+	}
+	db, err := compute.Open(t.Context(), compute.Options{Dir: dir})
+	if err != nil {
+		t.Fatal(err)
+	}
+	savings, err := db.Table(t.Context(), "bench.smallbank.savings")
+	if err == nil {
+		err = db.Update(t.Context(), func(tx *compute.Tx) error { return tx.Put(savings, make([]byte, 4), make([]byte, 8)) })
+	}
+	if closeErr := db.Close(); err != nil || closeErr != nil {
+		t.Fatal(err, closeErr)
+	}
+	if code, stdout, stderr := runHere(t, append(args, "--json")...); code != exitCheckFailed || !strings.Contains(stdout, `"check":"failed"`) {
+		t.Fatalf("exit code %d\n%s%s", code, stdout, stderr)
+	}
+}
+
+func TestMemoryNodesArePinnedAndDieWithBench(t *testing.T) {
+	status := func(pid string) string {
+		text, _ := os.ReadFile("/proc/" + pid + "/status") // It is empty once the process is gone.
+		return string(text)
+	}
+	_, allowed, _ := strings.Cut(status("self"), "Cpus_allowed_list:")
+	var cpu int
+	if _, err := fmt.Sscanf(allowed, "%d", &cpu); err != nil {
+		t.Fatal(err)
+	}
+	p := tcpBed().bench(t, "smallbank", "--duration=1h", fmt.Sprint("--node-cpus=", cpu))
+	var children []string
+	eventually(t, "two children run", func() bool {
+		paths, _ := filepath.Glob("/proc/[0-9]*") // The pattern is valid.
+		children = nil
+		for _, path := range paths {
+			command, _ := os.ReadFile(path + "/cmdline")
+			if pid := filepath.Base(path); strings.Contains(string(command), "memnode") &&
+				strings.Contains(status(pid), fmt.Sprintf("PPid:\t%d\n", p.cmd.Process.Pid)) {
+				children = append(children, pid)
+			}
+		}
+		return len(children) == 2
+	})
+	for _, pid := range children {
+		if text := status(pid); !strings.Contains(text, fmt.Sprintf("Cpus_allowed_list:\t%d\n", cpu)) {
+			t.Errorf("a memory node is not on CPU %d alone:\n%s", cpu, text)
+		}
+	}
+	p.signal(syscall.SIGKILL)
+	eventually(t, "the children are dead", func() bool {
+		return !slices.ContainsFunc(children, func(pid string) bool {
+			text := status(pid)
+			return text != "" && !strings.Contains(text, "(zombie)")
+		})
+	})
+}

@@ -1,0 +1,154 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+	"go.uber.org/zap"
+
+	"github.com/hdtx/hdtx/internal/cluster"
+	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/persist"
+	"github.com/hdtx/hdtx/memnode"
+)
+
+func init() { register(newMemnodeCommand) }
+
+// listeningPrefix starts the one line that a memory node prints, which ends with its address.
+const listeningPrefix = "listening on "
+
+type memnodeFlags struct {
+	etcd       *etcdFlags
+	node       memnode.Options
+	listen     memnode.ListenOptions
+	size       int64
+	secretFile string
+}
+
+func newMemnodeCommand(a *app) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "memnode",
+		Short: "Run a memory node",
+		Long: `Run a memory node until it is interrupted. It registers in etcd, where hdtx init or a running
+cluster finds it, and then prints its address. Any address but loopback needs --secret-file.`,
+		Example: `  hdtx memnode --etcd http://127.0.0.1:2379 --dir /var/lib/hdtx --size 8GiB
+  hdtx memnode --etcd http://192.0.2.1:2379 --dir /var/lib/hdtx --size 64GiB \
+      --fabric verbs --listen 192.0.2.2:7400 --secret-file /etc/hdtx/secret`,
+		Args: cobra.NoArgs,
+	}
+	flags := cmd.Flags()
+	f := &memnodeFlags{etcd: addEtcdFlags(flags)}
+	flags.StringVar(&f.node.Dir, "dir", "", "`directory` of the node's files; optional with --durability memory")
+	sizeFlag(flags, &f.size, "size", 0, "size of the pool (default: what --dir has, or 1GiB)")
+	choiceFlag(flags, &f.node.Durability, "durability", persist.Disk, "what a commit survives", durabilities...)
+	flags.StringVar(&f.listen.Addr, "listen", "127.0.0.1:7400", "`address` at which compute nodes reach this one")
+	choiceFlag(flags, &f.listen.Fabric, "fabric", "tcp", "how compute nodes reach its memory", "tcp", "verbs")
+	addSecretFlag(flags, &f.secretFile)
+	durationFlag(flags, &f.listen.Heartbeat.Timeout, "failure-timeout", time.Second, "silence after which a node counts as failed")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), cmd.OutOrStdout(), a.log) }
+	return cmd
+}
+
+func (f *memnodeFlags) validate() (err error) {
+	host, _, err := net.SplitHostPort(f.listen.Addr)
+	switch {
+	case err != nil:
+		return usageErrorf("--listen: %w", err)
+	case host == "" || net.ParseIP(host).IsUnspecified():
+		return usageErrorf("--listen %s must name the address at which compute nodes reach this one", f.listen.Addr)
+	case f.node.Dir == "" && f.node.Durability != persist.Memory:
+		return usageErrorf("--durability %s needs --dir", f.node.Durability)
+	case f.size != 0 && f.size < layout.MinData:
+		return usageErrorf("--size must be at least %dMiB", layout.MinData>>20)
+	}
+	if _, err := f.etcd.config(); err != nil {
+		return err
+	}
+	f.listen.Secret, err = readSecret("secret-file", f.secretFile)
+	return err
+}
+
+func (f *memnodeFlags) run(ctx context.Context, stdout io.Writer, log *zap.Logger) (err error) {
+	if err := f.validate(); err != nil {
+		return err
+	}
+	f.node.Size, f.node.Logger = uint64(f.size), log
+	node, err := memnode.Open(f.node)
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, node.Close()) }()
+	if err := node.Listen(f.listen); err != nil {
+		return err
+	}
+	if f.etcd.given() {
+		withdraw, err := announce(ctx, f.etcd, cluster.Registration{Addr: node.Addr(), Info: node.Info()}, log)
+		if err != nil {
+			return err
+		}
+		defer withdraw()
+	}
+	if _, err := fmt.Fprintln(stdout, listeningPrefix+node.Addr()); err != nil {
+		return err
+	}
+	// Info takes the node's lock, so a node that is stuck stops feeding the watchdog.
+	defer notifyReady(log, func() { node.Info() })()
+	select {
+	case <-ctx.Done():
+		log.Info("stopping")
+	case <-node.Done():
+	}
+	return node.Err()
+}
+
+// announce keeps a node registered until withdraw is called. It returns once the registration
+// shows, so that hdtx init can follow at once, or else when etcd has had its time: a node
+// that starts before etcd registers later.
+func announce(ctx context.Context, etcd *etcdFlags, node cluster.Registration, log *zap.Logger) (withdraw func(), err error) {
+	c, err := etcd.connect()
+	if err != nil {
+		return nil, err
+	}
+	registering, stop := context.WithCancel(ctx)
+	var registrar sync.WaitGroup
+	withdraw = func() {
+		stop()
+		registrar.Wait()
+		if err := c.Close(); err != nil {
+			log.Debug("closing etcd", zap.Error(err))
+		}
+	}
+	patience, cancel := context.WithTimeout(ctx, etcdPatience)
+	defer cancel()
+	view, err := c.View(patience)
+	if err == nil && view.State != nil {
+		err = view.State.Check(node)
+	} else if !errors.Is(err, cluster.ErrFormat) {
+		err = nil
+	}
+	if err != nil {
+		withdraw()
+		return nil, err
+	}
+	registrar.Go(func() {
+		if err := c.Register(registering, node, log); err != nil {
+			log.Error("cannot register in etcd", zap.Error(err))
+		}
+	})
+	isThis := func(r cluster.Registration) bool { return r.Info.ID == node.Info.ID && r.Addr == node.Addr }
+	for patience.Err() == nil {
+		if view, err := c.View(patience); err == nil && slices.ContainsFunc(view.Nodes, isThis) {
+			break
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+	return withdraw, nil
+}
