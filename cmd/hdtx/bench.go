@@ -175,8 +175,10 @@ func (f *benchFlags) options(log *zap.Logger, spec bench.Spec) (compute.Options,
 		durability, o.Durability = cmp.Or(durability, compute.Memory), compute.Memory
 		o.Replicas = cmp.Or(o.Replicas, min(benchReplicas, cmp.Or(o.Nodes, benchReplicas)))
 		o.Nodes = cmp.Or(o.Nodes, o.Replicas)
+	}
+	if f.startsChildren() && o.Size == 0 {
 		size := spec.PoolSize((f.config.Warmup + f.config.Duration).Seconds() * float64(o.Workers))
-		o.Size = cmp.Or(o.Size, max(size*int64(o.Replicas)/int64(o.Nodes), layout.MinData)&^(1<<20-1))
+		o.Size = max(size*int64(o.Replicas)/int64(o.Nodes), layout.MinData)
 	}
 	options, err := f.store.options(log)
 	options.Durability = durability
