@@ -264,9 +264,9 @@ func activate(state *cluster.State) {
 	}
 	var history []cluster.Record
 	for i, record := range state.History {
-		record.Waiting &= mayReplay
 		unsettled := slices.ContainsFunc(state.Unsettled, func(u cluster.Unsettled) bool { return u.Epoch == record.Epoch })
 		if record.Waiting != 0 || unsettled || len(state.History)-i <= recentEpochs {
+			record.Waiting &= mayReplay // Workers can still ask about what this change decided.
 			history = append(history, record)
 		}
 	}

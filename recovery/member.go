@@ -126,6 +126,7 @@ func Join(ctx context.Context, config Config) (*Member, error) {
 		return nil, err
 	}
 	m.until = m.lease.Until
+	config.Workers.SetLease(m.until)
 	m.ctx, m.stop = context.WithCancel(context.WithoutCancel(ctx))
 	m.peerCtx, m.stopPeers = context.WithCancel(context.WithoutCancel(ctx))
 	m.tasks.Go(func() { config.Cluster.Watch(m.ctx, m.poke) })

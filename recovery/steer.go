@@ -156,6 +156,9 @@ func (m *Member) step() error {
 	}
 	access := survey.access(state.Config)
 	if err := m.attach(state, access, term); err != nil {
+		if errors.Is(err, control.ErrDirty) {
+			return m.repair(view, survey)
+		}
 		return m.suspect(err, state.Config, access)
 	}
 	m.mu.Lock()

@@ -55,7 +55,7 @@ func (m *Member) survey(view *cluster.View) *survey {
 		switch {
 		case c.node != nil:
 			s.nodes[c.ID] = c.node
-			s.damaged = s.damaged || c.inEpoch && c.info.Dirty && c.info.Epoch >= config.Epoch
+			s.damaged = s.damaged || c.inEpoch && (c.info.Dirty && c.info.Epoch == config.Epoch || c.info.Epoch > config.Epoch)
 		case c.err != nil:
 			s.unreachable = append(s.unreachable, c.ID)
 			candidates[i].votes++

@@ -88,7 +88,7 @@ func (p *planner) holds(node, index int) bool {
 func (p *planner) destination(index int) int {
 	best := -1
 	for n, free := range p.free {
-		if free > 0 && !p.holds(n, index) && (best < 0 || p.share[n]-p.load[n] > p.share[best]-p.load[best]) {
+		if free > 0 && !p.holds(n, index) && (best < 0 || p.short(n) > p.short(best)) {
 			best = n
 		}
 	}
@@ -142,7 +142,7 @@ func (p *planner) grow() {
 		left := p.target - len(p.Partitions)
 		var nodes []int
 		for n, free := range p.free {
-			if free > 0 && p.load[n] < p.share[n] {
+			if free > 0 && p.short(n) > 0 {
 				nodes = append(nodes, n)
 			}
 		}
@@ -150,7 +150,7 @@ func (p *planner) grow() {
 			return
 		}
 		// A node that can reach its share only by being in every remaining partition goes first.
-		slack := func(n int) int { return min(max(left-(p.share[n]-p.load[n]), 0), 1) }
+		slack := func(n int) int { return min(max(left-p.short(n), 0), 1) }
 		slices.SortStableFunc(nodes, func(a, b int) int {
 			return cmp.Or(slack(a)-slack(b), p.load[a]*p.share[b]-p.load[b]*p.share[a])
 		})
@@ -162,20 +162,20 @@ func (p *planner) grow() {
 	}
 }
 
-// balance moves copies from nodes above their share to nodes below it. It goes
-// through the partitions in strides, since the pool fills from its low end.
+// balance moves copies off nodes above their share, and to nodes that growth alone cannot bring up
+// to theirs. It goes through the partitions in strides, since the pool fills from its low end.
 func (p *planner) balance() {
+	growth := p.target - len(p.Partitions)
 	for start := range p.Nodes {
 		for index := start; index < len(p.Partitions); index += len(p.Nodes) {
-			from := slices.MaxFunc(p.Partitions[index].Copies, func(a, b Copy) int {
-				return (p.load[a.Node] - p.share[a.Node]) - (p.load[b.Node] - p.share[b.Node])
-			}).Node
-			if p.load[from] <= p.share[from] || !p.movable(index) {
-				continue
-			}
-			if to := p.destination(index); to >= 0 && p.load[to] < p.share[to] {
+			from := slices.MinFunc(p.Partitions[index].Copies, func(a, b Copy) int { return p.short(a.Node) - p.short(b.Node) }).Node
+			to := p.destination(index)
+			if to >= 0 && p.movable(index) && (p.short(from) < 0 && p.short(to) > 0 || p.short(from) < growth && p.short(to) > growth) {
 				p.build(index, from, to)
 			}
 		}
 	}
 }
+
+// short returns how many copies a node lacks of its share.
+func (p *planner) short(node int) int { return p.share[node] - p.load[node] }
