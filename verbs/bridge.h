@@ -35,7 +35,7 @@ HDTX_API const char *hdtx_status_text(int status);
 struct hdtx_device {
 	const char *name, *atomics;
 	int ports, max_completions;
-	bool has_atomics, pci_atomics;
+	bool has_atomics, pci_atomics, is_softroce;
 };
 
 struct hdtx_port {
@@ -165,6 +165,7 @@ struct hdtx_target {
 	uint32_t *keys;
 	uint32_t piece_shift;
 	bool fence_reads; // a Read could pass an earlier atomic
+	bool split_odd_ends; // a transfer that starts or ends inside a word could tear other words
 };
 
 struct hdtx_endpoint;

@@ -166,3 +166,16 @@ func BenchmarkVerbsRequests(b *testing.B) {
 		})
 	}
 }
+
+func TestVerbsOddEndsAreSplitOnlyOnSoftRoCE(t *testing.T) {
+	c := newClient(t, Options{})
+	want := uint64(1)
+	if strings.HasPrefix(c.endpoint.domain.name(), "rxe") {
+		want = 3
+	}
+	before := c.conn.c.posted
+	c.do(fabric.Request{Op: fabric.Read, Remote: 3, Length: 1000, Buffer: c.buffer.ID})
+	if got := uint64(c.conn.c.posted - before); got != want {
+		t.Fatalf("%d work requests, want %d", got, want)
+	}
+}

@@ -146,10 +146,11 @@ func (c *conn) createQueuePair() error {
 // aim points the connection's requests at the memory that w describes.
 func (c *conn) aim(w welcome, keys []uint32) error {
 	target := C.struct_hdtx_target{
-		base:        C.uint64_t(w.Base),
-		size:        C.uint64_t(w.Size),
-		piece_shift: C.uint32_t(w.PieceShift),
-		fence_reads: C.bool(w.PCIAtomics),
+		base:           C.uint64_t(w.Base),
+		size:           C.uint64_t(w.Size),
+		piece_shift:    C.uint32_t(w.PieceShift),
+		fence_reads:    C.bool(w.PCIAtomics),
+		split_odd_ends: C.bool(w.SoftRoCE),
 	}
 	return check("store keys", C.hdtx_set_target(c.c, target, (*C.uint32_t)(&keys[0]), C.size_t(len(keys))))
 }

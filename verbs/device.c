@@ -5,6 +5,8 @@
 #if HDTX_HAS_HEADERS
 #include "library.h"
 
+enum { SOFTROCE_VENDOR = 0xffffff };
+
 int hdtx_count_devices(void)
 {
 	int count = 0;
@@ -39,6 +41,7 @@ int hdtx_query_device(struct ibv_context *context, struct hdtx_device *device)
 		.ports = attr.phys_port_cnt,
 		.max_completions = attr.max_cqe,
 		.has_atomics = attr.atomic_cap != IBV_ATOMIC_NONE,
+		.is_softroce = attr.vendor_id == SOFTROCE_VENDOR,
 		.pci_atomics = uses_pci_atomics(context),
 	};
 	return 0;

@@ -56,6 +56,7 @@ type welcome struct {
 	DirectoryKey uint32
 	PieceShift   uint8
 	PCIAtomics   bool
+	SoftRoCE     bool
 }
 
 func (w welcome) pieces() uint64 { return (w.Size-1)>>w.PieceShift + 1 }

@@ -72,6 +72,17 @@ static inline bool is_valid(const struct hdtx_endpoint *e, uint64_t target_size,
 	return r->op <= HDTX_COMPARE_SWAP && r->length == 8 && (r->remote | r->local) % 8 == 0;
 }
 
+// Returns how much of a transfer one work request can carry. SoftRoCE copies with the kernel's
+// memcpy, which keeps words whole only if the copy starts and ends between words.
+static inline uint32_t first_part(const struct hdtx_target *target, uint64_t offset, uint32_t length)
+{
+	uint64_t piece = 1ull << target->piece_shift;
+	length = min(length, piece - (offset & (piece - 1)));
+	if (!target->split_odd_ends)
+		return length;
+	return offset % 8 || length < 8 ? min(length, 8 - offset % 8) : length & ~7u;
+}
+
 // Fills a link with the part of r that begins `done` bytes in and lies within one piece of the target.
 static inline void fill(struct hdtx_conn *c, struct link *link, const struct hdtx_request *r, uint32_t done, uint32_t length)
 {
@@ -114,7 +125,7 @@ static size_t post_chain(struct hdtx_conn *c, const struct hdtx_request *request
 {
 	struct hdtx_endpoint *e = c->endpoint;
 	const uint32_t shift = c->target.piece_shift;
-	const uint64_t slot = c->slot, piece = 1ull << shift, size = c->target.size;
+	const uint64_t slot = c->slot, size = c->target.size;
 	const bool idle = c->posted == c->retired;
 	struct link *link = e->chain, *end = link + min(c->depth - (c->posted - c->retired), MAX_CHAIN);
 	uint64_t posted = c->posted, batches = c->batches, unsignalled_bytes = 0;
@@ -136,11 +147,15 @@ static size_t post_chain(struct hdtx_conn *c, const struct hdtx_request *request
 			if (c->sent - c->delivered == HDTX_WINDOW || c->sent - c->answered == MAX_UNANSWERED)
 				break;
 		} else {
-			uint64_t crossings = ((r->remote + r->length - 1) >> shift) - (r->remote >> shift);
-			if (crossings >= (uint64_t)(end - link))
+			uint64_t cuts = ((r->remote + r->length - 1) >> shift) - (r->remote >> shift); // at most
+			if (c->target.split_odd_ends && (r->remote | r->length) % 8)
+				cuts += 2;
+			if (cuts >= (uint64_t)(end - link))
 				break;
-			for (; crossings; crossings--, link++) {
-				uint32_t length = piece - ((r->remote + done) & (piece - 1));
+			for (; cuts; cuts--, link++) {
+				uint32_t length = first_part(&c->target, r->remote + done, r->length - done);
+				if (done + length == r->length)
+					break;
 				fill(c, link, r, done, length);
 				link->wr.wr_id = work_request_id(slot, ++posted, batches);
 				done += length;

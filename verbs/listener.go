@@ -121,6 +121,7 @@ func (l *Listener) registerRegion(tuning tuning) error {
 		Size:       uint64(len(region)),
 		PieceShift: tuning.pieceShift,
 		PCIAtomics: tuning.pciAtomics || bool(l.domain.device.pci_atomics),
+		SoftRoCE:   bool(l.domain.device.is_softroce),
 	}
 	if err := l.welcome.validate(); err != nil {
 		return err
