@@ -6,9 +6,8 @@ import (
 	"crypto/x509"
 	"errors"
 	"os"
-	"time"
+	"sync"
 
-	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
 
@@ -71,12 +70,17 @@ func (f *serveFlags) serve(ctx context.Context, log *zap.Logger) error {
 	if err != nil {
 		return err
 	}
-	stopReporting := func() {}
+	var reporter sync.WaitGroup
 	err = server.Serve(ctx, db, func() {
-		log.Info("Serving the Redis protocol", zap.Stringer("listen", server.Addr()), zap.Bool("tls", config.TLS != nil))
-		stopReporting = reportToSystemd(ctx, log)
+		log.Info("serving the Redis protocol", zap.Stringer("listen", server.Addr()), zap.Bool("tls", config.TLS != nil))
+		// A server that cannot admit clients is stuck in the count too, and stops feeding the watchdog.
+		stopping := notifyReady(log, func() { server.Clients() })
+		reporter.Go(func() {
+			<-ctx.Done()
+			stopping()
+		})
 	})
-	defer stopReporting()
+	reporter.Wait()
 	return errors.Join(err, db.Close())
 }
 
@@ -104,42 +108,4 @@ func (f *serveFlags) tlsConfig() (*tls.Config, error) {
 		}
 	}
 	return config, nil
-}
-
-// reportToSystemd says that the service is ready, and later that it is stopping, when ctx ends.
-// It feeds the watchdog until stop is called. Outside systemd it does nothing.
-func reportToSystemd(ctx context.Context, log *zap.Logger) (stop func()) {
-	notify := func(state string) {
-		if _, err := daemon.SdNotify(false, state); err != nil {
-			log.Warn("Could not notify systemd", zap.Error(err))
-		}
-	}
-	notify(daemon.SdNotifyReady)
-	timeout, err := daemon.SdWatchdogEnabled(false)
-	if err != nil {
-		log.Warn("Could not read systemd's watchdog settings", zap.Error(err))
-	}
-	quit, done := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(done)
-		feed := time.Tick(timeout / 2) // nil without a watchdog
-		for stopping := ctx.Done(); ; {
-			select {
-			case <-feed:
-				notify(daemon.SdNotifyWatchdog)
-			case <-stopping:
-				notify(daemon.SdNotifyStopping)
-				stopping = nil
-			case <-quit:
-				if stopping != nil {
-					notify(daemon.SdNotifyStopping)
-				}
-				return
-			}
-		}
-	}()
-	return func() {
-		close(quit)
-		<-done
-	}
 }

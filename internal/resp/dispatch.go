@@ -32,7 +32,7 @@ func (s *session) dispatch(args [][]byte) {
 	switch {
 	case cmd == nil && (equalFold(args[0], "post") || equalFold(args[0], "host:")):
 		// A web page can make a browser send commands to loopback, in the body of an HTTP request.
-		s.server.config.Logger.Warn("Closed a connection that spoke HTTP", zap.Stringer("client", s.sock.RemoteAddr()))
+		s.server.config.Logger.Warn("closed a connection that spoke HTTP", zap.Stringer("client", s.sock.RemoteAddr()))
 		s.closing = true
 	case refusal != "":
 		s.refuse(cmd, refusal)

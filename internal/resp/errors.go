@@ -55,10 +55,10 @@ func (s *session) fail(err error) {
 		s.out.Error("OOM command not allowed: " + err.Error())
 	case errors.Is(err, compute.ErrUnavailable), errors.Is(err, compute.ErrClosed):
 		s.out.Error("UNAVAILABLE The command had no effect: " + err.Error())
-	case errors.Is(err, compute.ErrTooLarge):
-		s.out.Error("ERR " + err.Error())
+	case errors.Is(err, compute.ErrCorrupt):
+		s.server.config.Logger.Error("a command met corrupt data", zap.Error(err))
+		fallthrough
 	default:
-		s.server.config.Logger.Error("A command failed", zap.Error(err))
 		s.out.Error("ERR " + err.Error())
 	}
 }

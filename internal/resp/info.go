@@ -38,7 +38,7 @@ func (s *session) info(args [][]byte) error {
 			{"tcp_port", server.Addr().Port},
 			{"uptime_in_seconds", int64(time.Since(server.started).Seconds())},
 		}},
-		{"Clients", []setting{{"connected_clients", server.clientCount()}, {"maxclients", server.config.MaxClients}}},
+		{"Clients", []setting{{"connected_clients", server.Clients()}, {"maxclients", server.config.MaxClients}}},
 		{"Memory", []setting{{"maxmemory_policy", "noeviction"}}},
 		{"Persistence", []setting{{"loading", 0}}},
 		{"Stats", []setting{

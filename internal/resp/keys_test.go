@@ -184,7 +184,7 @@ func TestScan(t *testing.T) {
 		}
 	}
 	c.check("multi;scan 0 match k49;exec", "+OK", "+QUEUED", "*1[*2[$0 *1[$k49]]]")
-	c.check("scan 18446744073709551615;scan 12345", "*2[...", "*2[...")
+	c.check("scan 18446744073709551615;scan 12345", "-ERR cursor...", "*2[...")
 }
 
 func TestFlushOfManyKeysReplacesTheTable(t *testing.T) {

@@ -120,7 +120,7 @@ func (s *Server) Serve(ctx context.Context, db *compute.DB, ready func()) error 
 		if err == nil {
 			s.admit(work, conn, &running)
 		} else if ctx.Err() == nil {
-			s.config.Logger.Warn("Could not accept a connection", zap.Error(err))
+			s.config.Logger.Warn("could not accept a connection", zap.Error(err))
 			time.Sleep(acceptPause)
 		}
 	}
@@ -173,7 +173,8 @@ func (s *Server) openSockets() []*socket {
 	return slices.Collect(maps.Keys(s.sockets))
 }
 
-func (s *Server) clientCount() int {
+// Clients returns the number of open connections.
+func (s *Server) Clients() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.clients

@@ -51,7 +51,7 @@ func TestConnectionLimit(t *testing.T) {
 	second.check("ping", "-ERR max number of clients reached")
 	second.expectEnd()
 	_ = first.Close()
-	eventually(t, "the first client is gone", func() bool { return server.clientCount() == 0 })
+	eventually(t, "the first client is gone", func() bool { return server.Clients() == 0 })
 	dial(t, server.address).check("ping", "+PONG")
 }
 
@@ -161,7 +161,7 @@ func stall(t *testing.T, server testServer) *conn {
 func TestStalledClientThatLeavesIsForgotten(t *testing.T) {
 	server := startServer(t, Config{})
 	_ = stall(t, server).Close()
-	eventually(t, "the connection is gone", func() bool { return server.clientCount() == 0 })
+	eventually(t, "the connection is gone", func() bool { return server.Clients() == 0 })
 }
 
 func TestClientThatDoesNotRead(t *testing.T) {

@@ -50,7 +50,7 @@ func (s *Space) Sweep(ctx context.Context, log *zap.Logger) {
 			timer.Reset(rest)
 		}
 		if err != nil && ctx.Err() == nil {
-			log.Warn("Could not free expired keys", zap.Error(err))
+			log.Warn("could not free expired keys", zap.Error(err))
 		}
 	}
 }
