@@ -85,6 +85,9 @@ Without --etcd, bench starts memory nodes of its own and throws them away afterw
 }
 
 func (f *benchFlags) runAndReport(cmd *cobra.Command, log *zap.Logger, workload bench.Workload) error {
+	if !cmd.Flags().Changed("log-level") {
+		log = log.WithOptions(zap.IncreaseLevel(zap.WarnLevel)) // The report is all that a good run prints.
+	}
 	bar := newProgress(cmd.ErrOrStderr())
 	f.config.Progress = bar.show
 	report, err := f.run(cmd, log, workload)
