@@ -190,6 +190,9 @@ func (c *Coordinator) Flush() {
 // Gathered returns how many requests wait for Flush.
 func (c *Coordinator) Gathered() int { return c.gathered }
 
+// Unposted reports whether Flush has anything to post.
+func (c *Coordinator) Unposted() bool { return c.touched != 0 }
+
 // InFlight returns how many batches have been posted and have not completed.
 func (c *Coordinator) InFlight() int { return c.landing.Len() }
 

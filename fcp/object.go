@@ -27,7 +27,7 @@ type Object struct {
 	Live bool
 
 	wantLock, reading, depended, written bool
-	raw, underLock                       bool
+	raw, underLock, repaired             bool
 	rereads                              uint8
 	replica                              uint8  // to read from
 	size                                 int32  // to read; zero if the object is only locked
@@ -52,6 +52,12 @@ func (o *Object) ReadAfter(other *Object) bool { return o.batch > other.batch }
 // Object returns the object for a handle. The pointer lasts until the next call that returns a handle.
 func (t *Txn) Object(h Handle) *Object { return &t.objects[h] }
 
+// Objects returns how many objects the transaction has asked for.
+func (t *Txn) Objects() int { return len(t.objects) }
+
+// LockError returns the Err of an object that was passed to Lock, if any has one.
+func (t *Txn) LockError() error { return t.lockError }
+
 // Read fetches the object at a, which is expected to fit in size bytes, under its lock if asked.
 // An object that the transaction has is fetched again only if it now needs the lock.
 func (t *Txn) Read(a layout.Addr, size int, locked bool) Handle {
@@ -74,7 +80,9 @@ func (t *Txn) Read(a layout.Addr, size int, locked bool) Handle {
 // it first, so it must be one that readers reach only through another object that is written too.
 func (t *Txn) Lock(a layout.Addr) Handle {
 	h, o := t.lookUp(a)
-	if o.Err == nil && !o.wantLock {
+	if o.Err != nil {
+		t.lockError = o.Err
+	} else if !o.wantLock {
 		t.lock(h)
 	}
 	return h
@@ -160,7 +168,7 @@ func (t *Txn) Distrust(h Handle) {
 		return
 	}
 	copies := t.c.place(o.Addr).copies
-	for o.replica++; int(o.replica) < len(copies); o.replica++ {
+	for o.replica++; int(o.replica) < len(copies) && !o.repaired; o.replica++ {
 		if !copies[o.replica].building {
 			t.post(h)
 			return
@@ -224,7 +232,7 @@ func (t *Txn) accept(h Handle, image layout.Object, batch uint64) {
 		primary := t.c.place(o.Addr).copies[0]
 		t.c.writeBytes(primary.link, primary.base+uint64(o.Addr), image)
 		t.c.counters.Repairs++
-		o.replica = 0
+		o.replica, o.repaired = 0, true
 	}
 	if o.depended && (image.Version().Stamp() != o.Stamp() || live != o.Live) {
 		t.end(ErrConflict)

@@ -41,10 +41,11 @@ type txnScalars struct {
 	queue lock.Queue
 	slot  int // in c.open
 
-	state  txnState
-	err    error
-	closed bool
-	failed bool // validation did
+	state     txnState
+	err       error
+	lockError error
+	closed    bool
+	failed    bool // validation did
 
 	pending   int // requests and delays whose events name this transaction
 	unheld    int // claims that are not granted
@@ -80,6 +81,9 @@ func (t *Txn) Err() error { return t.err }
 
 // InDoubt reports whether the transaction has an entry in the logs and no outcome yet.
 func (t *Txn) InDoubt() bool { return t.state == committing || t.state == voiding }
+
+// Locking reports whether the transaction has asked for any lock.
+func (t *Txn) Locking() bool { return len(t.claims) > 0 }
 
 // Rounds returns how many round trips the transaction has waited for.
 func (t *Txn) Rounds() int { return t.rounds }

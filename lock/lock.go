@@ -86,7 +86,7 @@ func (t Ticket) Entitled(now Word) bool {
 		return t.Queue == Priority
 	}
 	other := 1 - t.Queue
-	return (other.served(now)-other.taken(t.Saw))&other.mask() <= other.mask()+1-MaxTickets
+	return (other.served(now)-other.taken(t.Saw))&other.mask() <= other.mask()-MaxTickets
 }
 
 // Release returns the addend that passes the lock on. held is any value of the word

@@ -1,0 +1,108 @@
+package compute
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/fabric"
+)
+
+type messageKind uint8
+
+const (
+	submit messageKind = iota
+	fetch
+	outcome
+	command
+)
+
+type message struct {
+	kind messageKind
+	call *call
+	err  error  // of an outcome
+	do   func() // of a command
+}
+
+// inbox is how other goroutines reach a worker, and where the worker sleeps.
+type inbox struct {
+	filled atomic.Bool
+
+	mu       sync.Mutex
+	messages []message
+	closed   bool
+	asleep   bool
+	endpoint fabric.Endpoint // that it sleeps on; nil if on alarm
+
+	alarm chan struct{}
+	timer *time.Timer
+}
+
+// post reports whether the worker will see m. It will not once it has stopped.
+func (b *inbox) post(m message) bool {
+	b.mu.Lock()
+	if b.closed {
+		b.mu.Unlock()
+		return false
+	}
+	if b.messages = append(b.messages, m); len(b.messages) == 1 {
+		b.filled.Store(true)
+	}
+	asleep, endpoint := b.asleep, b.endpoint
+	b.asleep = false
+	b.mu.Unlock()
+	if asleep && endpoint != nil {
+		endpoint.Wake()
+	} else if asleep {
+		select {
+		case b.alarm <- struct{}{}:
+		default:
+		}
+	}
+	return true
+}
+
+// take returns the messages, and keeps spare for the next ones.
+func (b *inbox) take(spare []message) []message {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	taken := b.messages
+	b.messages = spare[:0]
+	b.filled.Store(false)
+	return taken
+}
+
+// closeIfEmpty reports whether the inbox is closed.
+func (b *inbox) closeIfEmpty() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.closed = len(b.messages) == 0
+	return b.closed
+}
+
+// sleep waits for a message, the timeout or, unless it is nil, news from the endpoint.
+func (b *inbox) sleep(endpoint fabric.Endpoint, timeout time.Duration) {
+	b.mu.Lock()
+	asleep := len(b.messages) == 0
+	b.asleep, b.endpoint = asleep, endpoint
+	b.mu.Unlock()
+	switch {
+	case !asleep:
+		return
+	case endpoint != nil:
+		endpoint.Wait(min(timeout, time.Second))
+	case timeout > fcp.Never/2:
+		<-b.alarm
+	default:
+		b.timer.Reset(timeout)
+		select {
+		case <-b.alarm:
+			b.timer.Stop()
+		case <-b.timer.C:
+		}
+	}
+	b.mu.Lock()
+	b.asleep = false
+	b.mu.Unlock()
+}

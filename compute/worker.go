@@ -1,0 +1,192 @@
+package compute
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/hdtx/hdtx/internal/engine"
+	"github.com/hdtx/hdtx/internal/fabric"
+)
+
+const (
+	// flushAt is how many requests are worth a doorbell while other transactions are still ready to run.
+	// Posting early keeps the network and the CPU busy at the same time.
+	flushAt = 64
+	// spinTime is how long a worker polls for a completion before it sleeps.
+	spinTime = 50 * time.Microsecond
+)
+
+var clockOrigin = time.Now()
+
+func clock() time.Duration { return time.Since(clockOrigin) }
+
+// worker drives one engine. Exactly one runner is its driver at any moment, and only the driver
+// touches the fields below the inbox.
+type worker struct {
+	inbox
+	_ [64]byte // Other goroutines write the inbox.
+	watchdog
+	givenUp atomic.Bool
+	stopped chan struct{}
+
+	engine       *engine.Worker
+	taken        []message
+	spareRunners []*runner
+	wokeCaller   bool
+	stopping     bool
+	now          time.Duration
+	activeAt     time.Duration // when it last had work
+	alone        bool          // there is no other processor for the goroutines that it wakes
+	whenQuiet    func()
+}
+
+func newWorker(options engine.Options) *worker {
+	w := &worker{engine: engine.New(options), stopped: make(chan struct{}), alone: runtime.GOMAXPROCS(0) == 1}
+	w.alarm, w.inbox.timer = make(chan struct{}, 1), time.NewTimer(0)
+	w.watchdog.init(w.supervise)
+	return w
+}
+
+// drive is the worker's loop. It returns when r is no longer the driver, or the worker has stopped.
+// It keeps no state of its own across a turn, since another runner may drive meanwhile.
+func (w *worker) drive(r *runner) {
+	for {
+		for turn, ok := w.engine.NextTurn(); ok; turn, ok = w.engine.NextTurn() {
+			if !w.give(r, turn) {
+				return
+			}
+			w.flushIfFull()
+		}
+		if w.wokeCaller { // Let the callers add their requests to this doorbell.
+			w.wokeCaller = false
+			runtime.Gosched()
+		}
+		if w.filled.Load() {
+			w.receive()
+		}
+		w.engine.Flush()
+		if w.stopping && w.engine.NextTimer() > w.now && w.closeIfEmpty() {
+			w.retire()
+			return
+		}
+		w.engine.Poll()
+		w.now = clock()
+		if w.engine.Advance(w.now) {
+			w.activeAt = w.now
+		} else if !w.filled.Load() {
+			w.idle()
+		}
+	}
+}
+
+func (w *worker) flushIfFull() {
+	if c := w.engine.Coordinator(); c != nil && c.Gathered() >= flushAt {
+		c.Flush()
+	}
+}
+
+// give passes a turn to its call, and reports whether r is still the driver.
+func (w *worker) give(r *runner, turn engine.Turn) bool {
+	c := turn.Call.Owner.(*call)
+	switch {
+	case c.runner != nil:
+		return r.switchTo(c.runner)
+	case c.job == nil || turn.Step == engine.Continue:
+		c.turns <- turn.Step
+		w.wokeCaller = true
+		return true
+	case turn.Step == engine.Start:
+		return r.runJob(c)
+	}
+	job := c.job
+	if job.Rounds, job.Retries = c.Rounds, c.Retries; job.Done == nil {
+		return true
+	}
+	r.enter()
+	job.Done(c.Err)
+	return r.leave()
+}
+
+func (w *worker) receive() {
+	w.taken = w.take(w.taken)
+	w.now = clock()
+	w.activeAt = w.now
+	w.engine.SetTime(w.now)
+	for i := range w.taken {
+		switch m := &w.taken[i]; m.kind {
+		case submit:
+			w.engine.Submit(&m.call.Call)
+		case fetch:
+			if w.engine.Fetch(&m.call.Call) {
+				m.call.turns <- engine.Continue
+				w.wokeCaller = true
+			}
+		case outcome:
+			w.engine.Return(&m.call.Call, m.err)
+		case command:
+			m.do()
+		}
+		w.flushIfFull()
+	}
+	clear(w.taken)
+}
+
+// idle polls again soon if a completion is near, and otherwise sleeps.
+func (w *worker) idle() {
+	c, wait := w.engine.Coordinator(), w.engine.NextTimer()-w.now
+	if wait <= 0 || w.stopping {
+		return
+	}
+	if c != nil && c.InFlight() == 0 && c.Unposted() {
+		return
+	}
+	if w.whenQuiet != nil && (c == nil || w.engine.Quiet()) {
+		w.whenQuiet()
+		w.whenQuiet = nil
+	}
+	if expects := c != nil && c.InFlight() > 0; wait < spinTime || w.now-w.activeAt < spinTime && (expects || !w.alone) {
+		if w.alone {
+			runtime.Gosched()
+		}
+		return
+	}
+	var endpoint fabric.Endpoint
+	switch {
+	case c == nil:
+		w.givenUp.Store(w.engine.GivenUp())
+		wait = min(wait, time.Second)
+	case c.Busy():
+		endpoint = c.Endpoint()
+	default:
+		w.givenUp.Store(false)
+		c.Shrink()
+	}
+	w.sleep(endpoint, wait)
+}
+
+// call runs do on the worker and waits for it. It reports whether the worker was still there to do so.
+func (w *worker) call(do func()) bool {
+	done := make(chan struct{})
+	if !w.post(message{kind: command, do: func() { do(); close(done) }}) {
+		return false
+	}
+	<-done
+	return true
+}
+
+func (w *worker) stats() (s engine.Stats) {
+	if !w.call(func() { s = w.engine.Stats }) {
+		<-w.stopped
+		s = w.engine.Stats
+	}
+	return s
+}
+
+func (w *worker) retire() {
+	for _, r := range w.spareRunners {
+		r.stop()
+	}
+	w.spareRunners = nil
+	close(w.stopped)
+}

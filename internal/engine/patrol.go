@@ -1,0 +1,120 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hdtx/hdtx/fcp"
+)
+
+const (
+	patrolInterval = 5 * time.Millisecond
+	// callbackAllowance is how long a callback may keep its locks without asking for anything.
+	// It doubles each time that it is used up, so that a slow transaction still finishes.
+	callbackAllowance = 25 * time.Millisecond
+)
+
+// errRegroup sends a run's members back to the scheduler.
+var errRegroup = errors.New("the transaction must run again")
+
+func (w *Worker) reasonToEnd(c *Call) error {
+	switch {
+	case w.closed:
+		return ErrClosed
+	case w.GivenUp():
+		return ErrNoEpoch
+	}
+	return c.Ctx.Err()
+}
+
+// patrol ends the calls that have a reason to end, and takes locks back from callbacks that block.
+func (w *Worker) patrol() {
+	w.nextPatrol = w.now + patrolInterval
+	ended := func(c *Call) bool {
+		err := w.reasonToEnd(c)
+		if err != nil {
+			c.Rounds = max(c.Rounds, 0)
+			w.end(c, err)
+		}
+		return err != nil
+	}
+	w.held = slices.DeleteFunc(w.held, ended)
+	for _, r := range w.active {
+		for before := r; before.successor != nil; {
+			next := before.successor
+			if next.members = slices.DeleteFunc(next.members, ended); len(next.members) > 0 {
+				before = next
+				continue
+			}
+			before.successor = next.successor
+			w.recycle(next)
+		}
+	}
+	// Ending a run moves a later one into its slot, and starting one adds it at the end.
+	for i := len(w.active) - 1; i >= 0; i-- {
+		if i < len(w.active) {
+			w.inspect(w.active[i])
+		}
+	}
+}
+
+func (w *Worker) inspect(r *run) {
+	var reason error
+	for i := 0; i < len(r.members) && reason == nil; i++ {
+		reason = w.reasonToEnd(r.members[i])
+	}
+	switch {
+	case r.ending != nil:
+	case r.state == calling:
+		if reason != nil || w.now-r.calledAt > callbackAllowance<<r.revoked {
+			w.revoke(r, reason)
+		}
+	case reason == nil:
+	case r.state == fetching:
+		w.revoke(r, reason)
+		r.txn.Fail(r.ending)
+		w.give(r, Continue)
+	case !r.txn.Deciding():
+		w.fail(r, reason)
+	case w.paused && (!r.shared || w.closed || w.GivenUp()): // The verdict may be long in coming.
+		w.fail(r, fmt.Errorf("%w: %v", fcp.ErrUnknownOutcome, reason)) //nolint:errorlint // It must not pass for a mere cancellation.
+	}
+}
+
+// revoke frees all that a run keeps from others while its callback is at work. With no reason to
+// end, a call that runs alone goes on: it takes the locks again later, and is retried only if it must be.
+func (w *Worker) revoke(r *run, reason error) {
+	r.ending = reason
+	if reason != nil || r.shared || r.txn.Locking() {
+		r.txn.Release()
+		r.revoked++
+	}
+	w.handOn(r, r.txn.Rounds())
+	if r.shared {
+		others, current := r.members, r.members[r.current]
+		r.members, r.current, r.ending = []*Call{current}, 0, errRegroup
+		current.alone = true
+		for _, c := range others {
+			if c != current {
+				w.schedule(c)
+			}
+		}
+	}
+}
+
+// fail ends a run whose writes are not applied, or not known to be. The error may be any one
+// member's doing, so if there are several, each runs again alone.
+func (w *Worker) fail(r *run, err error) {
+	w.finish(r)
+	for _, c := range r.members {
+		if r.shared && !errors.Is(err, fcp.ErrUnknownOutcome) {
+			c.alone = true
+			w.schedule(c)
+		} else {
+			w.end(c, err)
+		}
+	}
+	w.recycle(r)
+}

@@ -1,0 +1,233 @@
+package engine
+
+import (
+	"github.com/hdtx/hdtx/internal/store"
+	"time"
+)
+
+type runState uint8
+
+const (
+	unused   runState = iota
+	starting          // fetching the declared keys
+	calling           // a member's callback has the turn
+	fetching          // for that callback
+	returned          // that callback has, and the worker has not acted on it yet
+	committing
+)
+
+// run is one store transaction, and the calls whose callbacks work on it in order. To the
+// protocol it is a single transaction, so its members take each remote lock once and share
+// one log entry, and none is answered before all have committed.
+type run struct {
+	txn store.Txn
+	runScalars
+	members []*Call
+	serial  uint32 // tells this use of the run from earlier ones
+	queued  bool   // in Worker.ready
+	wake    func()
+}
+
+type runScalars struct {
+	state     runState
+	slot      int // in Worker.active
+	current   int // the member whose callback runs
+	shared    bool
+	keys      int
+	successor *run // calls that wait for this run's keys
+	reruns    int
+
+	calledAt time.Duration
+	revoked  int
+	// ending, if set, is the current member's outcome once its callback returns.
+	ending error
+}
+
+func (w *Worker) newRun() *run {
+	r := w.spare.Get()
+	if r.wake == nil {
+		r.wake = func() { w.enqueue(r) }
+	}
+	return r
+}
+
+func (w *Worker) enqueue(r *run) {
+	if !r.queued {
+		r.queued = true
+		w.ready.Push(r)
+	}
+}
+
+func (w *Worker) start(r *run) {
+	options := store.Options{ReadOnly: true}
+	for _, c := range r.members {
+		options.ReadOnly, options.Priority = options.ReadOnly && c.ReadOnly, options.Priority || c.Priority
+	}
+	r.state, r.slot, r.shared = starting, len(w.active), len(r.members) > 1
+	w.active = append(w.active, r)
+	r.txn.Begin(w.Store, options, r.wake)
+	for _, c := range r.members {
+		c.run = r
+		for i := range c.Keys {
+			k := &c.Keys[i]
+			if r.txn.Declare(k.Table, k.Key, k.hash, k.Write); k.Write && w.intents != nil {
+				w.intents.record(k.hash, r)
+			}
+		}
+	}
+	w.advance(r)
+}
+
+// advance takes a run as far as it can go. It is harmless at any time.
+func (w *Worker) advance(r *run) {
+	if w.paused {
+		w.enqueue(r)
+		return
+	}
+	switch r.state {
+	case starting:
+		if !r.txn.Fetch() {
+			return
+		}
+		if err := r.txn.Err(); err != nil {
+			w.fail(r, err)
+			return
+		}
+		r.current = 0
+		w.callNext(r)
+	case fetching:
+		if r.txn.Fetch() {
+			w.give(r, Continue)
+		}
+	case returned:
+		w.afterCallback(r)
+	case committing:
+		w.commit(r)
+	}
+}
+
+func (w *Worker) give(r *run, step Step) {
+	r.state, r.calledAt = calling, w.now
+	w.turns.Push(Turn{r.members[r.current], step})
+}
+
+func (w *Worker) callNext(r *run) {
+	if r.current == len(r.members) {
+		r.state = committing
+		w.commit(r)
+		return
+	}
+	if r.shared {
+		r.txn.Mark()
+	}
+	w.give(r, Start)
+}
+
+// Fetch hands the turn back until what the callback has asked of its transaction is at hand.
+// If it returns true, that is so already and the callback keeps the turn.
+func (w *Worker) Fetch(c *Call) bool {
+	r := c.run
+	if r.ending != nil {
+		r.txn.Fail(r.ending)
+		return true
+	}
+	if w.paused {
+		w.enqueue(r)
+	} else if r.txn.Fetch() {
+		r.calledAt = w.now
+		return true
+	}
+	r.state = fetching
+	return false
+}
+
+// Return hands the turn back with the callback's result. An error rolls its writes back.
+func (w *Worker) Return(c *Call, err error) {
+	r := c.run
+	c.Err, r.state = err, returned
+	if r.ending != nil {
+		w.fail(r, r.ending)
+		return
+	}
+	w.advance(r)
+}
+
+func (w *Worker) afterCallback(r *run) {
+	c := r.members[r.current]
+	failure := r.txn.Err()
+	if failure != nil && r.shared {
+		w.fail(r, failure)
+		return
+	}
+	if r.txn.Stale() {
+		w.rerun(r)
+		return
+	}
+	if c.Err == nil {
+		c.Err = failure
+	}
+	if c.Err == nil {
+		c.Err = c.Ctx.Err()
+	}
+	if c.Err != nil && r.shared {
+		r.txn.Undo()
+	} else if c.Err != nil {
+		r.txn.Rollback()
+	}
+	r.current++
+	w.callNext(r)
+}
+
+func (w *Worker) rerun(r *run) {
+	r.txn.Rerun()
+	r.reruns++
+	r.state = starting
+	w.advance(r)
+}
+
+func (w *Worker) commit(r *run) {
+	switch {
+	case !r.txn.Commit():
+	case r.txn.Err() != nil:
+		w.fail(r, r.txn.Err())
+	case r.txn.Stale():
+		w.rerun(r)
+	default:
+		w.finish(r)
+		for _, c := range r.members {
+			w.end(c, c.Err)
+		}
+		w.recycle(r)
+	}
+}
+
+func (w *Worker) end(c *Call, err error) {
+	if c.Err, c.run, c.alone = err, nil, false; err == nil {
+		w.Stats.Commits++
+		w.Stats.Rounds += uint64(c.Rounds)
+	} else {
+		w.Stats.Rollbacks++
+	}
+	w.Stats.Retries += uint64(c.Retries)
+	w.turns.Push(Turn{c, End})
+}
+
+// finish gives up what the run holds, and starts its successor.
+func (w *Worker) finish(r *run) {
+	rounds, retries := r.txn.Rounds(), max(r.reruns, r.txn.Failures())
+	for _, c := range r.members {
+		c.Rounds, c.Retries = c.Rounds+rounds, c.Retries+retries
+	}
+	r.txn.End()
+	last := w.active[len(w.active)-1]
+	w.active[r.slot], last.slot = last, r.slot
+	w.active = w.active[:len(w.active)-1]
+	r.state = unused
+	w.handOn(r, rounds)
+}
+
+func (w *Worker) recycle(r *run) {
+	clear(r.members)
+	r.runScalars, r.members = runScalars{}, r.members[:0]
+	w.spare.Put(r)
+}

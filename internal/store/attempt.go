@@ -1,0 +1,230 @@
+package store
+
+import (
+	"errors"
+
+	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/scratch"
+)
+
+// The methods in this file are the worker's side of a Txn. Fetch and Commit return false
+// when they must wait; they are called again after the wake function, which may also run early.
+
+type phase uint8
+
+const (
+	running  phase = iota
+	planning       // the callback has returned
+	deciding       // the fcp transaction is committing
+	finished
+)
+
+// failuresBeforePriority is when a transaction that keeps failing joins the priority queues.
+const failuresBeforePriority = 3
+
+// Begin starts a transaction in a Txn that is new or has ended.
+func (t *Txn) Begin(s *Store, options Options, wake func()) {
+	t.txnScalars = txnScalars{s: s, seed: s.seed, Options: options, wake: wake}
+}
+
+// End gives up what the transaction holds, and makes the Txn ready for Begin.
+func (t *Txn) End() {
+	t.Release()
+	t.arena.Reset()
+	t.index.Reset()
+	if t.written+t.fetched > scratch.KeptBytes {
+		clear(t.entries) // They would keep large values alive.
+		clear(t.undo[:cap(t.undo)])
+	}
+	t.entries, t.wanted, t.undo = scratch.Trim(t.entries), scratch.Trim(t.wanted), scratch.Trim(t.undo)
+	t.scans, t.jobs = t.scans[:0], t.jobs[:0]
+}
+
+// Release gives up the transaction's locks and slots. It can go on afterwards, with a new attempt.
+func (t *Txn) Release() {
+	if t.x == nil {
+		return
+	}
+	// A slot that an entry in doubt may fill must never be handed out again.
+	used := t.x.InDoubt()
+	for _, s := range t.reserved {
+		s.settle(used)
+	}
+	t.reserved, t.vacated = scratch.Trim(t.reserved), scratch.Trim(t.vacated)
+	if t.phase == deciding {
+		t.phase = planning
+		t.s.commitEnded(t.generation)
+	}
+	t.rounds += t.x.Rounds()
+	t.x.Close()
+	t.x = nil
+}
+
+// Rerun forgets what the callback did, so that it can run again. What has been fetched stays, and so do the locks.
+func (t *Txn) Rerun() {
+	t.Rollback()
+	for i := range t.entries {
+		e := &t.entries[i]
+		e.touched, e.observed, e.exact = false, false, false
+	}
+	t.scans, t.undo = t.scans[:0], t.undo[:0]
+	t.stale, t.records, t.phase = false, 0, running
+}
+
+// Locking reports whether the transaction holds or waits for any lock.
+func (t *Txn) Locking() bool { return t.x != nil && t.x.Locking() }
+
+// Failures returns how many attempts have lost a race.
+func (t *Txn) Failures() int { return t.failures }
+
+// Rounds returns the round trips that all attempts have waited for.
+func (t *Txn) Rounds() int {
+	if t.x == nil {
+		return t.rounds
+	}
+	return t.rounds + t.x.Rounds()
+}
+
+// Deciding reports whether the commit has gone too far to be given up.
+func (t *Txn) Deciding() bool { return t.phase == deciding && t.x.InDoubt() }
+
+// locksReads reports whether the transaction has failed often enough to lock what it only reads.
+func (t *Txn) locksReads() bool { return t.failures > 1 || t.failures == 1 && !t.ReadOnly }
+
+// restart begins an attempt that asks for every key that the last one had.
+func (t *Txn) restart() {
+	t.Release()
+	t.x = t.s.c.Begin(&t.arena, t.Priority || t.failures >= failuresBeforePriority, t.wake)
+	t.generation, t.fetched = t.s.generation, 0
+	for i := range t.entries {
+		e := &t.entries[i]
+		e.plan = plan{}
+		switch {
+		case e.state != resolved:
+		case e.touched || t.phase == running && len(t.entries) <= 2*MaxTxRecords:
+			t.ask(int32(i))
+		default: // Only an earlier run wanted it.
+			e.state = idle
+		}
+	}
+	for i := range t.scans {
+		t.scans[i].resolved = false
+	}
+}
+
+// attempt reports whether there is an fcp transaction that is sound and has all that it asked for.
+func (t *Txn) attempt() bool {
+	if len(t.jobs) > 0 && !t.jobsDone() || t.err != nil {
+		return false
+	}
+	if t.x != nil {
+		if t.x.Waiting() {
+			return false
+		}
+		if err := t.x.Err(); err != nil {
+			t.lose(err)
+		} else if t.generation == t.s.generation {
+			return true
+		}
+	}
+	if t.err == nil {
+		t.restart()
+	}
+	return t.err == nil
+}
+
+// lose ends an attempt that failed.
+func (t *Txn) lose(err error) {
+	t.Release()
+	if errors.Is(err, fcp.ErrConflict) {
+		t.failures++
+	} else if !errors.Is(err, fcp.ErrInterrupted) {
+		t.err, t.stale = err, false
+	}
+}
+
+// await makes the transaction wait for a job. It holds no lock meanwhile, since the job may need any.
+func (t *Txn) await(j *job) {
+	for _, other := range t.jobs {
+		if other == j {
+			return
+		}
+	}
+	t.jobs = append(t.jobs, j)
+	j.waiters = append(j.waiters, t.wake)
+}
+
+func (t *Txn) jobsDone() bool {
+	for _, j := range t.jobs {
+		if !j.done {
+			t.Release()
+			return false
+		}
+	}
+	for _, j := range t.jobs {
+		if j.err != nil && t.err == nil {
+			t.err = j.err
+		}
+	}
+	t.jobs = t.jobs[:0]
+	return true
+}
+
+// Fetch reports whether everything that was asked for is at hand, or the transaction has failed.
+func (t *Txn) Fetch() bool {
+	for t.attempt() {
+		done := true
+		for i := range t.scans {
+			done = t.resolveScan(&t.scans[i]) && done
+		}
+		left := t.wanted[:0]
+		for _, i := range t.wanted {
+			if !t.resolve(&t.entries[i]) {
+				left = append(left, i)
+			}
+		}
+		if t.wanted = left; done && len(left) == 0 && !t.x.Waiting() {
+			return true
+		}
+	}
+	return t.err != nil
+}
+
+// Commit reports whether the transaction has an outcome: Err, or Stale, or else it has committed.
+func (t *Txn) Commit() bool {
+	if t.phase == running {
+		t.phase = planning
+		for i := range t.entries {
+			if e := &t.entries[i]; e.dirty {
+				if e.lock = true; e.state == idle {
+					t.ask(int32(i))
+				}
+			}
+		}
+	}
+	for t.phase != finished && t.err == nil {
+		if t.phase == deciding {
+			if t.x.Waiting() {
+				return false
+			}
+			if err := t.x.Err(); err != nil {
+				t.lose(err)
+			} else {
+				t.committed()
+			}
+			continue
+		}
+		if t.stale {
+			break
+		}
+		if !t.Fetch() {
+			return false
+		}
+		if t.err == nil && !t.stale && t.planWrites() && t.stageWrites() {
+			t.phase = deciding
+			t.s.committing++
+			t.x.Commit()
+		}
+	}
+	return true
+}

@@ -1,0 +1,158 @@
+package store
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math/bits"
+)
+
+// addressCache maps a key's hash to 48 bits, within a fixed amount of memory. Its answers are
+// hints: one may be stale or belong to another key, so the caller checks what it finds there.
+//
+// It starts small. To grow without a pause it starts an empty table, and moves an entry
+// over from the previous one when that entry is used.
+type addressCache struct {
+	sets, previous []cacheSet
+	maxSets        int
+	used           int
+}
+
+// cacheSet is one cache line of entries, each 16 bits of hash and a value. Recent ones are first.
+type cacheSet [8]uint64
+
+const (
+	cacheSetSize = 64
+	cacheGrowth  = 4
+	valueMask    = 1<<48 - 1
+)
+
+func newAddressCache(bytes int64) addressCache {
+	// Room is left for the previous table.
+	maxSets := max(int(bytes/cacheSetSize*cacheGrowth/(cacheGrowth+1)), 1)
+	first := maxSets
+	for first >= 256*cacheGrowth {
+		first /= cacheGrowth
+	}
+	return addressCache{sets: make([]cacheSet, first), maxSets: maxSets}
+}
+
+func setFor(sets []cacheSet, hash uint64) *cacheSet {
+	i, _ := bits.Mul64(hash, uint64(len(sets)))
+	return &sets[i]
+}
+
+func (s *cacheSet) find(hash uint64) int {
+	for i, e := range s {
+		if uint16(e>>48) == uint16(hash) && e != 0 {
+			return i
+		}
+	}
+	return -1
+}
+
+// get returns zero for a miss.
+func (c *addressCache) get(hash uint64) uint64 {
+	s := setFor(c.sets, hash)
+	if i := s.find(hash); i >= 0 {
+		e := s[i]
+		if i > len(s)/2 {
+			s[i], s[i-1] = s[i-1], e
+		}
+		return e & valueMask
+	}
+	if c.previous != nil {
+		s = setFor(c.previous, hash)
+		if i := s.find(hash); i >= 0 {
+			value := s[i] & valueMask
+			s[i] = 0
+			c.put(hash, value)
+			return value
+		}
+	}
+	return 0
+}
+
+func (c *addressCache) put(hash, value uint64) {
+	s := setFor(c.sets, hash)
+	e := hash<<48 | value
+	if i := s.find(hash); i >= 0 {
+		s[i] = e
+		return
+	}
+	for i := 0; i < len(s) && e != 0; i++ {
+		s[i], e = e, s[i]
+	}
+	if e != 0 {
+		return // The oldest entry fell out.
+	}
+	if c.used++; c.used > 3*len(c.sets) && cacheGrowth*len(c.sets) <= c.maxSets {
+		c.previous, c.sets, c.used = c.sets, make([]cacheSet, cacheGrowth*len(c.sets)), 0
+	}
+}
+
+func (c *addressCache) forget(hash uint64) {
+	s := setFor(c.sets, hash)
+	if i := s.find(hash); i >= 0 {
+		s[i] = 0
+		c.used--
+	}
+}
+
+// sealedCache holds records of sealed tables, and keys that they lack. Table ids are never reused,
+// so nothing in it goes stale. It is a ring of chunks, and a full ring drops its oldest chunk.
+// Chunks are never overwritten, so the values that it returns stay valid.
+type sealedCache struct {
+	index     addressCache // to a chunk's serial number and an offset
+	chunks    [][]byte
+	serial    uint64 // of the latest chunk
+	maxChunks uint64
+}
+
+const (
+	sealedChunkSize  = 64 << 10
+	sealedHeaderSize = 8 // table, key size, value size
+	absentValue      = 0xFFFF
+)
+
+func newSealedCache(bytes int64) sealedCache {
+	return sealedCache{index: newAddressCache(bytes / 3), maxChunks: uint64(max(bytes*2/3/sealedChunkSize, 1))}
+}
+
+func (c *sealedCache) chunk(serial uint64) *[]byte { return &c.chunks[(serial-1)%c.maxChunks] }
+
+func (c *sealedCache) get(table uint32, hash uint64, key []byte) (value []byte, present, hit bool) {
+	at := c.index.get(hash)
+	if at == 0 || c.serial-at>>16 >= c.maxChunks {
+		return nil, false, false
+	}
+	b := (*c.chunk(at >> 16))[uint16(at):]
+	keyEnd, valueSize := sealedHeaderSize+int(binary.LittleEndian.Uint16(b[4:])), int(binary.LittleEndian.Uint16(b[6:]))
+	switch {
+	case binary.LittleEndian.Uint32(b) != table || !bytes.Equal(b[sealedHeaderSize:keyEnd], key):
+		return nil, false, false
+	case valueSize == absentValue:
+		return nil, false, true
+	}
+	return b[keyEnd : keyEnd+valueSize : keyEnd+valueSize], true, true
+}
+
+func (c *sealedCache) put(table uint32, hash uint64, key, value []byte, present bool) {
+	size := sealedHeaderSize + len(key) + len(value)
+	if size > sealedChunkSize/2 {
+		return
+	}
+	if c.serial == 0 || len(*c.chunk(c.serial))+size > sealedChunkSize {
+		if c.serial++; c.serial <= c.maxChunks {
+			c.chunks = append(c.chunks, nil)
+		}
+		*c.chunk(c.serial) = make([]byte, 0, sealedChunkSize)
+	}
+	chunk, valueSize := c.chunk(c.serial), uint16(absentValue)
+	if present {
+		valueSize = uint16(len(value))
+	}
+	c.index.put(hash, c.serial<<16|uint64(len(*chunk)))
+	b := binary.LittleEndian.AppendUint32(*chunk, table)
+	b = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(b, uint16(len(key))), valueSize)
+	*chunk = append(append(b, key...), value...)
+}

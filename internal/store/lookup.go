@@ -1,0 +1,245 @@
+package store
+
+import (
+	"bytes"
+	"fmt"
+
+	"github.com/hdtx/hdtx/fcp"
+)
+
+// A look-up keeps no state between rounds. Each time it starts from the top, passes through the
+// objects that the fcp transaction already has, and stops at the first that it must ask for.
+
+// maxFetched bounds the memory of one attempt. It is above what MaxTxBytes of records occupy.
+const maxFetched = 2 * MaxTxBytes
+
+var errFetchedTooMuch = fmt.Errorf("%w: the limit is %d bytes read in a transaction", fcp.ErrTooLarge, maxFetched)
+
+// usable returns the state of a table that can be read, or an error, or neither while it is being loaded.
+func (t *Txn) usable(table *Table) (*tableState, error) {
+	ts := t.s.state(table.ID)
+	switch ts.status {
+	case unknown:
+		t.await(t.s.loadJob(ts))
+		return nil, nil
+	case dropped:
+		return nil, table.errorf(ErrTableNotFound)
+	}
+	return ts, nil
+}
+
+// resolve reports whether it has found out whether the key is present.
+func (t *Txn) resolve(e *entry) bool {
+	ts, err := t.usable(e.table)
+	if ts == nil {
+		return err != nil && t.conclude(e, false, 0, err)
+	}
+	immutable := ts.status == sealed && t.evict == 0
+	if immutable {
+		if e.lock {
+			return t.conclude(e, false, 0, e.table.errorf(ErrSealed))
+		}
+		if value, present, hit := t.s.sealed.get(ts.id, e.hash, e.key); hit {
+			e.value, e.deletes, e.lastDelete = value, 0, 0
+			return t.conclude(e, present, 0, nil)
+		}
+	}
+	if !t.lookUp(e, ts, immutable) {
+		return false
+	}
+	if immutable && e.err == nil && !e.blind {
+		t.s.sealed.put(ts.id, e.hash, e.key, e.value, e.present)
+	}
+	return true
+}
+
+func (t *Txn) lookUp(e *entry, ts *tableState, immutable bool) bool {
+	x := t.x
+	locked := !immutable && (e.lock || t.locksReads())
+	if e.ref == 0 && !e.hinted {
+		e.ref, e.hinted = ref(t.s.addresses.get(e.hash)), true
+	}
+	var r record
+	if e.ref != 0 {
+		h, o := t.readSlot(e.ref, locked)
+		if o.Err == nil && !o.Ready() {
+			return false
+		}
+		if o.Err == nil && r.parse(o) && r.table == ts.id && bytes.Equal(r.key, e.key) {
+			return t.found(e, h, &r, immutable)
+		}
+		t.s.addresses.forget(e.hash)
+		e.ref = 0
+	}
+
+	// A write with no known address is most likely an insert, whose locks can be taken in this round.
+	inserting := e.dirty && t.phase == planning
+	if inserting && !e.deleted && e.slot == 0 {
+		t.guessSlot(e)
+	}
+	at := position(e.hash)
+	bh, b, err := t.locate(ts, at, !immutable && (inserting || t.locksReads()))
+	if b == nil {
+		return err != nil && t.conclude(e, false, 0, err)
+	}
+	for i := range b.count() {
+		bits, candidate := b.entry(i)
+		if bits != at.bits() || candidate.class() == noClass {
+			continue
+		}
+		h, ok, err := t.follow(bh, candidate, locked, &r)
+		switch {
+		case !ok:
+			return err != nil && t.conclude(e, false, 0, err)
+		case r.table == ts.id && bytes.Equal(r.key, e.key):
+			if e.ref = candidate; !immutable {
+				t.s.addresses.put(e.hash, uint64(candidate))
+			}
+			return t.found(e, h, &r, immutable)
+		case r.table != ts.id || position(hashKey(t.seed, ts.id, r.key)) != at:
+			doubtPair(x, bh, h)
+			return false
+		case !immutable:
+			x.Depend(h) // Another key with the same bits, which the bucket's check must come after.
+		}
+	}
+	var deletes, lastDelete uint32
+	if !immutable {
+		x.Depend(bh)
+		deletes, lastDelete = b.deletes(), b.lastDelete(at.bits())
+	}
+	t.stale = t.stale || e.exact && !e.present && lastDelete != e.lastDelete
+	e.value, e.deletes, e.lastDelete = nil, deletes, lastDelete
+	return t.conclude(e, false, 0, nil)
+}
+
+func (t *Txn) readSlot(r ref, locked bool) (fcp.Handle, *fcp.Object) {
+	before := t.x.Objects()
+	h := t.x.Read(r.addr(), r.class().size(), locked)
+	if t.x.Objects() > before {
+		if t.fetched += r.class().size(); t.fetched > maxFetched && t.phase == running {
+			t.err = errFetchedTooMuch
+		}
+	}
+	return h, t.x.Object(h)
+}
+
+// follow reads the record that an entry of a bucket points to.
+func (t *Txn) follow(bucket fcp.Handle, to ref, locked bool, r *record) (h fcp.Handle, ok bool, err error) {
+	if t.err != nil {
+		return fcp.None, false, nil
+	}
+	h, o := t.readSlot(to, locked)
+	if o.Err != nil || !o.Ready() {
+		return h, false, o.Err
+	}
+	if ok = r.parse(o); !ok {
+		doubtPair(t.x, bucket, h)
+	}
+	return h, ok, nil
+}
+
+// found concludes with the record at h, once it has the rest of a large value.
+func (t *Txn) found(e *entry, h fcp.Handle, r *record, immutable bool) bool {
+	value, stamp := r.tail, t.x.Object(h).Stamp()
+	if len(r.extents) > 0 && !e.blind {
+		var err error
+		if value, err = t.gather(e, h, r); value == nil {
+			return err != nil && t.conclude(e, false, 0, err)
+		}
+	}
+	if immutable {
+		stamp = 0 // as from the cache
+	} else {
+		t.x.Depend(h)
+	}
+	e.record, e.value, e.deletes, e.ref = h, value, 0, newRef(e.ref.addr(), r.class)
+	return t.conclude(e, true, stamp, nil)
+}
+
+// gather returns a large value, or nil if it has not all arrived.
+func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
+	pieces, stamp := make([][]byte, 0, r.extentCount()+1), t.x.Object(head).Stamp()
+	for i := 0; i < r.extentCount() && t.err == nil; i++ {
+		h, o := t.readSlot(r.extent(i), false)
+		if o.Err != nil {
+			return nil, o.Err
+		} else if !o.Ready() {
+			continue
+		}
+		if o.Live && o.Stamp() == stamp {
+			if piece, ok := parseExtent(o.Image); ok && piece.hash == e.hash && piece.place == i {
+				pieces = append(pieces, piece.data)
+				continue
+			}
+		}
+		doubtPair(t.x, head, h)
+	}
+	if len(pieces) < r.extentCount() {
+		return nil, nil
+	}
+	return bytes.Join(append(pieces, r.tail), nil), nil
+}
+
+// conclude records what a look-up found, and notes if the callback was shown something else. It returns true.
+func (t *Txn) conclude(e *entry, present bool, stamp uint64, err error) bool {
+	if e.observed && (present != e.present || stamp != e.stamp || (err == nil) != (e.err == nil)) {
+		t.stale = true
+	}
+	e.state, e.present, e.stamp, e.err = resolved, present, stamp, err
+	return true
+}
+
+// locate returns the bucket for a position, or an error, or neither while it must wait.
+func (t *Txn) locate(ts *tableState, at Cursor, locked bool) (fcp.Handle, bucket, error) {
+	x := t.x
+	for {
+		seg := ts.find(at)
+		h := x.Read(seg.bucket(at.bucket()), bucketSize, locked)
+		o := x.Object(h)
+		if o.Err != nil || !o.Ready() {
+			return h, nil, o.Err
+		}
+		b, depth, ok := parseBucket(o, ts.id)
+		if !ok {
+			doubt(x, h)
+			return h, nil, nil
+		}
+		if depth <= int(seg.depth) {
+			return h, b, nil
+		}
+		h = x.Read(seg.addr(), bucketSize, false)
+		if o = x.Object(h); o.Err != nil || !o.Ready() {
+			return h, nil, o.Err
+		}
+		splits, ok := parseHeader(o, ts.id)
+		if !ok || splits.depth() < depth {
+			doubt(x, h)
+			return h, nil, nil
+		}
+		ts.learn(at, seg, splits)
+	}
+}
+
+// doubt deals with an object that is not what must be there. Most likely its writer is still at work,
+// so it is read again, in the end under its lock. If it is wrong even then, the primary is corrupt.
+func doubt(x *fcp.Txn, h fcp.Handle) {
+	if x.Object(h).Locked() {
+		x.Distrust(h)
+	} else {
+		x.Reread(h)
+	}
+}
+
+// doubtPair is doubt for an object that another points to, where either may be out of date.
+func doubtPair(x *fcp.Txn, from, to fcp.Handle) {
+	switch pointer := x.Object(from); {
+	case !pointer.Locked():
+		x.Reread(from)
+		x.Reread(to)
+	case x.Object(to).ReadAfter(pointer):
+		doubt(x, to)
+	default:
+		x.Reread(to)
+	}
+}

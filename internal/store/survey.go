@@ -1,0 +1,286 @@
+package store
+
+import (
+	"slices"
+
+	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/layout"
+)
+
+// Room is looked for in this order: pages in which this worker has freed much, a slow sweep
+// over all used pages, and unused pages. The sweep is paid for by the unused pages that are
+// taken, so that what others free is found before the store has grown far. Once no page is
+// unused, the sweep runs freely and sparse pages are emptied.
+const (
+	examineBatch = 16
+	// sweepCost is how many unused pages are taken for each page that is swept in vain.
+	sweepCost = 8
+	// maxNoted bounds each list of pages.
+	maxNoted = 1 << 15
+)
+
+// survey is what a worker has heard of pages that it does not own. All of it is hints.
+type survey struct {
+	freedBytes map[layout.Addr]int
+	hinted     []layout.Addr
+	empty      []layout.Addr
+	partial    [][]roomy // by class
+	noted      map[layout.Addr]bool
+
+	unused   []layout.Addr
+	frontier int // the next partition in which to look for unused pages
+
+	toSweep []layout.Addr
+	swept   int // the next partition to sweep
+	credit  int
+}
+
+type roomy struct {
+	page layout.Addr
+	free int
+}
+
+// search is the state of one refill.
+type search struct {
+	thorough   bool
+	partitions int // swept since no unused page is left
+	gaveUpOwn  bool
+}
+
+func newSurvey() survey {
+	return survey{freedBytes: map[layout.Addr]int{}, noted: map[layout.Addr]bool{}, partial: make([][]roomy, len(slotSizes))}
+}
+
+func (a *allocator) totalPages() int {
+	return len(a.s.c.Config().Partitions) * pagesPerPartition(a.s.c.Config())
+}
+
+// hint notes a slot that this worker has freed in a page that is not its own.
+func (a *allocator) hint(r ref) {
+	page := r.addr().Page()
+	if len(a.freedBytes) >= maxNoted {
+		clear(a.freedBytes)
+	}
+	if a.freedBytes[page] += r.class().size(); a.freedBytes[page] >= layout.PageSize/2 && len(a.hinted) < maxNoted {
+		delete(a.freedBytes, page)
+		a.hinted = append(a.hinted, page)
+	}
+}
+
+// note remembers a page that has free slots.
+func (a *allocator) note(d descriptor, free int) {
+	switch {
+	case free == 0:
+	case d.class == 0 || free == d.class.slots():
+		if len(a.empty) < maxNoted {
+			a.empty = append(a.empty, d.page)
+		}
+	case !a.noted[d.page] && len(a.noted) < maxNoted:
+		a.noted[d.page] = true
+		a.partial[d.class] = append(a.partial[d.class], roomy{d.page, free})
+	}
+}
+
+// candidates removes and returns up to n distinct pages that may have room for the class.
+func (a *allocator) candidates(c class, n int) []layout.Addr {
+	var pages []layout.Addr
+	for len(pages) < n && len(a.partial[c]) > 0 {
+		last := len(a.partial[c]) - 1
+		pages, a.partial[c] = append(pages, a.partial[c][last].page), a.partial[c][:last]
+		delete(a.noted, pages[len(pages)-1])
+	}
+	for ; len(pages) < n && len(a.empty) > 0; a.empty = a.empty[1:] {
+		if !slices.Contains(pages, a.empty[0]) {
+			pages = append(pages, a.empty[0])
+		}
+	}
+	return pages
+}
+
+// giveWay skips some unused pages after losing one, since another worker is going through the same list.
+func (a *allocator) giveWay() {
+	if len(a.unused) > 0 {
+		n := a.s.random.IntN(min(len(a.unused), 16*maxClaimBatch))
+		a.unused = slices.Concat(a.unused[n:], a.unused[:n])
+	}
+}
+
+// discover takes one step towards finding room for the class. It returns ErrFull when no step is left.
+func (a *allocator) discover(k *Task, c class, pages int, s *search) error {
+	if a.s.pool != a {
+		return fcp.ErrInterrupted
+	}
+	partitions := len(a.s.c.Config().Partitions)
+	switch {
+	case len(a.hinted) > 0:
+		_, err := a.examine(k, cut(&a.hinted, examineBatch), a.worthwhile())
+		return err
+	case a.credit >= sweepCost:
+		return a.sweep(k, a.credit/sweepCost, s)
+	case len(a.unused) > 0:
+		a.credit += min(pages, len(a.unused))
+		a.empty = append(a.empty, cut(&a.unused, pages)...)
+		return nil
+	case a.frontier < partitions:
+		return a.findUnused(k)
+	case !s.thorough:
+		return ErrFull
+	}
+	lapDone := s.partitions > partitions
+	if freed, err := a.compact(k, c, lapDone); freed || err != nil {
+		return err
+	}
+	switch {
+	case !lapDone:
+		return a.sweep(k, examineBatch, s)
+	case !s.gaveUpOwn:
+		s.gaveUpOwn = true
+		return a.release(k, a.ownedExcept(c))
+	}
+	return ErrFull
+}
+
+// cut removes and returns up to n pages from the front of a list.
+func cut(list *[]layout.Addr, n int) []layout.Addr {
+	n = min(n, len(*list))
+	front := (*list)[:n:n]
+	*list = (*list)[n:]
+	return front
+}
+
+// worthwhile returns the share of a page, in eighths, that must be free for it to be claimed.
+func (a *allocator) worthwhile() int {
+	if len(a.unused) == 0 && a.frontier >= len(a.s.c.Config().Partitions) {
+		return 0
+	}
+	return 2
+}
+
+// findUnused lists the unused pages of the next few partitions, interleaved so that load spreads over their nodes.
+func (a *allocator) findUnused(k *Task) error {
+	config := a.s.c.Config()
+	count := min(len(config.Nodes), len(config.Partitions)-a.frontier)
+	descriptors, err := a.readDescriptors(k, a.frontier, count)
+	if err != nil {
+		return err
+	}
+	a.frontier += count
+	slices.SortStableFunc(descriptors, func(d, e descriptor) int {
+		return int(uint64(d.page)%config.PartitionSize) - int(uint64(e.page)%config.PartitionSize)
+	})
+	for _, d := range descriptors {
+		if d.class == 0 {
+			a.unused = append(a.unused, d.page)
+		}
+	}
+	return nil
+}
+
+// readDescriptors returns the pages of some partitions that may be allocated in, as a hint.
+func (a *allocator) readDescriptors(k *Task, first, count int) ([]descriptor, error) {
+	config := a.s.c.Config()
+	barred := map[layout.Addr]bool{firstDataPage(config, 0): true}
+	for _, held := range slices.Concat(config.Held, config.Pinned) {
+		barred[held.Page()] = true
+	}
+	var descriptors []descriptor
+	for partition := first; partition < first+count; partition++ {
+		if config.Available(partition) {
+			some, err := k.descriptors(partition)
+			if err != nil {
+				return nil, err
+			}
+			descriptors = append(descriptors, some...)
+		}
+		if a.s.pool != a {
+			return nil, fcp.ErrInterrupted
+		}
+	}
+	return slices.DeleteFunc(descriptors, func(d descriptor) bool { return barred[d.page] }), nil
+}
+
+// descriptors reads, without locks, the descriptor of each data page of a partition.
+func (k *Task) descriptors(partition int) ([]descriptor, error) {
+	config := k.s.c.Config()
+	x := k.begin()
+	defer x.Close()
+	start, size := partitionStart(config, partition), pagesPerPartition(config)*descriptorSize
+	var handles []fcp.Handle
+	for at := 0; at < size; at += layout.PageSize {
+		handles = append(handles, x.ReadRaw(start+layout.Addr(at), min(size-at, layout.PageSize), fcp.Primary))
+	}
+	if err := k.wait(x, handles...); err != nil {
+		return nil, err
+	}
+	var descriptors []descriptor
+	for page := firstDataPage(config, partition); page < partitionStart(config, partition+1); page += layout.PageSize {
+		at := descriptorOf(config, page) - start
+		descriptors = append(descriptors, parseDescriptor(config, page, x.Object(handles[at/layout.PageSize]).Image[at%layout.PageSize:]))
+	}
+	return descriptors, nil
+}
+
+// sweep examines up to n more pages, or lists those of the next partition.
+func (a *allocator) sweep(k *Task, n int, s *search) error {
+	exhausted := a.worthwhile() == 0
+	if len(a.toSweep) > 0 {
+		pages := cut(&a.toSweep, min(n, examineBatch))
+		useful, err := a.examine(k, pages, a.worthwhile())
+		a.credit = min(max(a.credit+sweepCost*(2*useful-len(pages)), 0), sweepCost*examineBatch)
+		if exhausted {
+			a.credit = 0
+		}
+		return err
+	}
+	if a.swept >= a.frontier {
+		a.swept = 0
+	}
+	descriptors, err := a.readDescriptors(k, a.swept, 1)
+	for _, d := range descriptors {
+		if d.epoch != a.s.c.Config().Epoch && (d.class != 0 || exhausted) {
+			a.toSweep = append(a.toSweep, d.page)
+		}
+	}
+	a.swept, a.credit = a.swept+1, max(a.credit-sweepCost, 0)
+	if exhausted {
+		s.partitions++
+	}
+	return err
+}
+
+// examine reads pages and notes those of which more than the given eighths are free.
+func (a *allocator) examine(k *Task, pages []layout.Addr, eighths int) (useful int, err error) {
+	x, err := a.begin(k)
+	if err != nil {
+		return 0, err
+	}
+	defer x.Close()
+	config := a.s.c.Config()
+	handles := make([]fcp.Handle, len(pages))
+	for i, page := range pages {
+		handles[i] = x.ReadRaw(descriptorOf(config, page), descriptorSize, fcp.Primary)
+	}
+	if err := k.wait(x, handles...); err != nil {
+		return 0, err
+	}
+	descriptors := make([]descriptor, len(pages))
+	for i, page := range pages {
+		if descriptors[i] = parseDescriptor(config, page, x.Object(handles[i]).Image); descriptors[i].class != 0 && descriptors[i].epoch != config.Epoch {
+			handles[i] = readPage(x, descriptors[i])
+		}
+	}
+	if err := k.wait(x); err != nil {
+		return 0, err
+	}
+	for i, d := range descriptors {
+		if d.class == 0 {
+			a.note(d, 1)
+		} else if d.epoch != config.Epoch {
+			if free := len(freeSlots(config.Seed, d, x.Object(handles[i]).Image)); 8*free > eighths*d.class.slots() {
+				a.note(d, free)
+				useful++
+			}
+		}
+	}
+	return useful, nil
+}

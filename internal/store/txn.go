@@ -1,0 +1,334 @@
+package store
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+
+	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/scratch"
+)
+
+// Options are fixed when a transaction begins.
+type Options struct {
+	ReadOnly, Priority bool
+}
+
+// Txn is a transaction over keys. It remembers each key that its callback has used and what the
+// callback was shown. The fcp transaction under it is disposable: after a conflict, a split or an
+// epoch change a new one fetches the same keys, and the callback has to run again only if one of
+// them has changed. Each failure makes the next attempt lock more, so that it cannot starve.
+//
+// The methods in this file are the callback's side. They touch nothing but the Txn, so another
+// goroutine may call them while the worker calls none but Release.
+type Txn struct {
+	txnScalars
+	arena   scratch.Arena
+	entries []entry
+	index   scratch.Index // by hash; a key that collides takes the next free number
+	wanted  []int32       // entries to resolve
+	scans   []scan
+	undo    []undone
+
+	jobs     []*job // to wait for
+	reserved []slot
+	vacated  []slot
+	edits    []edit
+	editsBy  scratch.Index // by the bucket's handle
+}
+
+type txnScalars struct {
+	s    *Store
+	seed layout.Seed
+	Options
+	wake func()
+
+	// Of the current run of the callback.
+	stale    bool
+	err      error
+	records  int
+	written  int // bytes
+	undoable bool
+
+	// Of the worker's side.
+	x          *fcp.Txn
+	generation uint64
+	phase      phase
+	failures   int
+	rounds     int
+	fetched    int // bytes, by x
+
+	newRoot  slot // a first segment to format for newTable
+	newTable uint32
+	evict    layout.Addr // a page to move the written records out of, unchanged
+}
+
+type entryState uint8
+
+const (
+	idle entryState = iota
+	wanted
+	resolved
+)
+
+// entry is one key of a transaction.
+type entry struct {
+	table *Table
+	key   []byte
+	hash  uint64
+	state entryState
+
+	lock     bool // it is, or was in an earlier run, meant to be written
+	touched  bool // by the current run
+	observed bool // the current run was shown what was found
+	exact    bool // and, if it is absent, when it was last deleted
+	blind    bool // its value was not needed, and may not have been fetched
+
+	// What was found.
+	present             bool
+	hinted              bool // the address cache has been asked
+	ref                 ref
+	record              fcp.Handle
+	deletes, lastDelete uint32 // of its bucket, if absent
+	stamp               uint64
+	value               []byte
+	err                 error
+
+	change
+	plan
+}
+
+// change is what the callback wrote.
+type change struct {
+	dirty, deleted bool
+	wasPut         bool // even if it was deleted again
+	pending        []byte
+}
+
+type undone struct {
+	entry int32
+	change
+}
+
+func tooLarge(what string, size, limit int) error {
+	return fmt.Errorf("%w: %s has %d bytes, and the limit is %d", fcp.ErrTooLarge, what, size, limit)
+}
+
+// CheckSizes returns an error that names the limit, if a key or a value is past one.
+func CheckSizes(key, value []byte) error {
+	if len(key) > MaxKeySize {
+		return tooLarge("the key", len(key), MaxKeySize)
+	}
+	if len(value) > MaxValueSize {
+		return tooLarge("the value", len(value), MaxValueSize)
+	}
+	return nil
+}
+
+// ErrTooManyRecords is the error for a transaction past MaxTxRecords.
+var ErrTooManyRecords = fmt.Errorf("%w: the limit is %d records in a transaction", fcp.ErrTooLarge, MaxTxRecords)
+
+// Hash returns the number by which the transaction tells keys apart.
+func (s *Store) Hash(table *Table, key []byte) uint64 { return hashKey(s.seed, table.ID, key) }
+
+// find returns the key's entry, which it adds if need be.
+func (t *Txn) find(table *Table, key []byte, hash uint64) int32 {
+	number := hash
+	for i := t.index.Find(number); i >= 0; i = t.index.Find(number) {
+		if e := &t.entries[i]; e.table.ID == table.ID && bytes.Equal(e.key, key) {
+			return int32(i)
+		}
+		number++
+	}
+	t.index.Add(number)
+	t.entries = append(t.entries, entry{})
+	e := &t.entries[len(t.entries)-1]
+	e.table, e.key, e.hash, e.blind = table, t.arena.Copy(key), hash, true
+	return int32(len(t.entries) - 1)
+}
+
+// use is find for the callback. Passing a limit fails the whole transaction, so that no part of it is written.
+func (t *Txn) use(table *Table, key []byte) (int32, error) {
+	if err := t.Problem(); err != nil {
+		return 0, err
+	}
+	if len(key) > MaxKeySize {
+		return 0, t.Fail(CheckSizes(key, nil))
+	}
+	i := t.find(table, key, hashKey(t.seed, table.ID, key))
+	return i, t.touch(&t.entries[i])
+}
+
+func (t *Txn) touch(e *entry) error {
+	if !e.touched {
+		e.touched = true
+		if t.records++; t.records > MaxTxRecords {
+			return t.Fail(ErrTooManyRecords)
+		}
+	}
+	return nil
+}
+
+// Fail makes err the transaction's outcome, unless it has one, and returns err.
+func (t *Txn) Fail(err error) error {
+	if t.err == nil {
+		t.err = err
+	}
+	return err
+}
+
+// Err returns the error that has ended the transaction, if any.
+func (t *Txn) Err() error { return t.err }
+
+// Problem returns why the callback should stop, if it should.
+func (t *Txn) Problem() error {
+	if t.Stale() {
+		return fcp.ErrConflict
+	}
+	return t.err
+}
+
+// Stale reports whether something that the callback was shown has changed, so that it must run again.
+func (t *Txn) Stale() bool { return t.stale && t.err == nil }
+
+// need asks for an entry's value, and its lock if forUpdate. It reports whether they are at hand.
+func (t *Txn) need(i int32, forUpdate bool) bool {
+	e := &t.entries[i]
+	lacking := e.state == idle || e.blind || forUpdate && !e.lock
+	e.blind, e.lock = false, e.lock || forUpdate
+	if lacking {
+		t.ask(i)
+	}
+	return e.state == resolved
+}
+
+func (t *Txn) ask(i int32) {
+	if e := &t.entries[i]; e.state != wanted {
+		e.state = wanted
+		t.wanted = append(t.wanted, i)
+	}
+}
+
+// Want asks for a key, and reports whether Get needs no Fetch first.
+func (t *Txn) Want(table *Table, key []byte, forUpdate bool) (ready bool, err error) {
+	i, err := t.use(table, key)
+	return err != nil || t.entries[i].dirty || t.need(i, forUpdate), err
+}
+
+// Declare is Want before the callback runs, for a key within the limit whose Hash is known.
+func (t *Txn) Declare(table *Table, key []byte, hash uint64, forUpdate bool) {
+	t.need(t.find(table, key, hash), forUpdate)
+}
+
+// Get returns a key's value. If it is not ready, call it again after Fetch.
+func (t *Txn) Get(table *Table, key []byte, forUpdate bool) (value []byte, ready bool, err error) {
+	i, err := t.use(table, key)
+	if err != nil {
+		return nil, true, err
+	}
+	e := &t.entries[i]
+	if !e.dirty && !t.need(i, forUpdate) {
+		return nil, false, nil
+	}
+	value, err = e.show()
+	return value, true, err
+}
+
+// show returns the value as the callback should see it.
+func (e *entry) show() ([]byte, error) {
+	if !e.dirty {
+		e.observed = true
+	}
+	switch {
+	case e.dirty && !e.deleted:
+		return e.pending, nil
+	case !e.dirty && e.err != nil:
+		return nil, e.err
+	case e.dirty || !e.present:
+		return nil, ErrNotFound
+	}
+	return e.value, nil
+}
+
+// Put sets a key's value. It copies both.
+func (t *Txn) Put(table *Table, key, value []byte) error {
+	if len(value) > MaxValueSize {
+		return t.Fail(CheckSizes(key, value))
+	}
+	return t.write(table, key, value, false)
+}
+
+// Delete removes a key, if it is there.
+func (t *Txn) Delete(table *Table, key []byte) error { return t.write(table, key, nil, true) }
+
+func (t *Txn) write(table *Table, key, value []byte, deleted bool) error {
+	i, err := t.use(table, key)
+	if err != nil {
+		return err
+	}
+	e := &t.entries[i]
+	if t.undoable {
+		t.undo = append(t.undo, undone{i, e.change})
+	}
+	t.setChange(e, change{true, deleted, e.wasPut || !deleted, value})
+	if t.written > MaxTxBytes {
+		return t.Fail(tooLarge("what the transaction writes", t.written, MaxTxBytes))
+	}
+	e.pending = t.arena.Copy(value)
+	return nil
+}
+
+func (t *Txn) setChange(e *entry, c change) {
+	if e.dirty {
+		t.written -= len(e.key) + len(e.pending)
+	}
+	if e.change = c; e.dirty {
+		t.written += len(e.key) + len(e.pending)
+	}
+}
+
+// Mark starts a part of the transaction that Undo can take back.
+func (t *Txn) Mark() { t.undoable, t.undo = true, t.undo[:0] }
+
+// Undo takes back the writes since Mark.
+func (t *Txn) Undo() {
+	for i := len(t.undo) - 1; i >= 0; i-- {
+		t.setChange(&t.entries[t.undo[i].entry], t.undo[i].change)
+	}
+	t.undo = t.undo[:0]
+}
+
+// Rollback takes back every write and clears Err. Commit then only checks that what was shown is consistent.
+func (t *Txn) Rollback() {
+	for i := range t.entries {
+		e := &t.entries[i]
+		if e.change = (change{}); e.state == wanted && !e.observed {
+			e.state = idle
+		}
+	}
+	t.wanted = slices.DeleteFunc(t.wanted, func(i int32) bool { return t.entries[i].state == idle })
+	t.scans = slices.DeleteFunc(t.scans, func(sc scan) bool { return !sc.observed })
+	t.written, t.newTable, t.err = 0, 0, nil
+}
+
+// Version identifies the state of a key, absence included.
+type Version struct {
+	table   uint32
+	deletes uint32 // of its bucket, if the key is absent
+	stamp   uint64
+}
+
+// Version returns the key's version as the transaction found it, and whether it has changed since
+// an earlier one. If it is not ready, call it again after Fetch.
+func (t *Txn) Version(table *Table, key []byte, since Version) (v Version, changed, ready bool, err error) {
+	i, err := t.use(table, key)
+	if err != nil || !t.need(i, false) {
+		return v, false, err != nil, err
+	}
+	e := &t.entries[i]
+	e.observed, e.exact = true, true
+	v = Version{table.ID, e.deletes, e.stamp}
+	changed = v.table != since.table || v.stamp != since.stamp || !e.present && later(e.lastDelete, since.deletes)
+	return v, changed, true, e.err
+}

@@ -1,0 +1,310 @@
+package store
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/scratch"
+)
+
+// plan is where an attempt will write an entry.
+type plan struct {
+	planned bool
+	moves   bool  // to slot
+	slot    int32 // in Txn.reserved, counted from 1; it may be a guess that is not used
+	bucket  fcp.Handle
+	indexed bool   // bucket changes too
+	extents []byte // refs, for a large value
+}
+
+// edit is the new payload of a bucket.
+type edit struct {
+	handle  fcp.Handle
+	payload bucket
+}
+
+// reserve takes a free slot and asks for its lock, which the slot's last user may not have given up yet.
+func (t *Txn) reserve(c class) (number int32) {
+	s, ok := t.s.pool.take(c)
+	if !ok {
+		return 0
+	}
+	t.reserved = append(t.reserved, s)
+	t.x.Lock(s.addr())
+	return int32(len(t.reserved))
+}
+
+func (t *Txn) guessSlot(e *entry) {
+	size, _ := shapeOf(e.table.ID, len(e.key), len(e.pending))
+	e.slot = t.reserve(classFor(size))
+}
+
+// planWrites reports whether the attempt holds every lock and slot that its writes need.
+func (t *Txn) planWrites() bool {
+	ready := true
+	var lacking map[class]int
+	for i := range t.entries {
+		e := &t.entries[i]
+		if !e.dirty {
+			continue
+		}
+		ts := t.s.state(e.table.ID)
+		if t.err = e.err; t.err == nil && ts.status == sealed && t.evict == 0 {
+			t.err = e.table.errorf(ErrSealed)
+		}
+		if t.err != nil {
+			return false
+		}
+		if !e.planned {
+			t.planEntry(e, &lacking)
+		}
+		if e.indexed {
+			var b bucket
+			if e.bucket, b, t.err = t.locate(ts, position(e.hash), true); t.err != nil {
+				return false
+			} else if b == nil {
+				ready = false
+			} else {
+				t.x.Depend(e.bucket)
+			}
+		}
+	}
+	if t.newTable != 0 {
+		if t.newRoot.page.pool != t.s.pool {
+			t.err = fcp.ErrInterrupted
+			return false
+		}
+		lockSegment(t.x, t.newRoot.addr(), false)
+	}
+	if lacking != nil {
+		t.awaitSlots(lacking)
+		return false
+	}
+	return ready && !t.x.Waiting()
+}
+
+func (t *Txn) awaitSlots(lacking map[class]int) {
+	if t.evict != 0 { // The allocator itself is waiting for this transaction.
+		t.err = ErrFull
+		return
+	}
+	for _, s := range t.reserved {
+		if lacking[s.class()] > 0 {
+			lacking[s.class()]++
+		}
+	}
+	t.Release()
+	for c := segmentClass; c <= extentClass; c++ {
+		if lacking[c] > 0 {
+			t.await(t.s.pool.demand(c, lacking[c]))
+		}
+	}
+}
+
+func (t *Txn) planEntry(e *entry, lacking *map[class]int) {
+	reserve := func(c class) int32 {
+		number := t.reserve(c)
+		if number == 0 {
+			if *lacking == nil {
+				*lacking = map[class]int{}
+			}
+			(*lacking)[c]++
+		}
+		return number
+	}
+	e.planned = true
+	var old record
+	if e.present {
+		old.parse(t.x.Object(e.record))
+		t.x.Lock(e.ref.addr())
+		for i := range old.extentCount() {
+			t.x.Lock(old.extent(i).addr())
+		}
+	}
+	if e.deleted {
+		e.indexed = e.present || e.wasPut
+		return
+	}
+	size, extents := shapeOf(e.table.ID, len(e.key), len(e.pending))
+	c, current := classFor(size), e.ref.class()
+	switch {
+	case !e.present || c > current:
+		e.moves = true
+	case t.evict != 0:
+		e.moves, c = e.ref.addr().Page() == t.evict, current
+	default: // A value that has shrunk gives its slot back, if there is another to be had.
+		e.moves = 4*c.size() < 3*current.size() && !t.s.pool.exhausted()
+	}
+	if e.indexed = e.moves; e.moves && e.slot == 0 {
+		e.slot = reserve(c)
+	}
+	if extents > 0 {
+		e.extents = t.arena.Alloc(extents * refSize)
+	}
+	for i := range extents {
+		if i < old.extentCount() && old.extent(i).addr().Page() != t.evict {
+			putRef(e.extents[i*refSize:], old.extent(i))
+		} else if number := reserve(extentClass); number != 0 {
+			t.reserved[number-1].used = true
+			putRef(e.extents[i*refSize:], t.reserved[number-1].ref)
+		}
+	}
+}
+
+// stageWrites hands every write to the fcp transaction. If a bucket is full, it waits for a split instead.
+func (t *Txn) stageWrites() bool {
+	if !t.anyDirty() {
+		return true
+	}
+	if t.err = t.x.LockError(); t.err != nil || !t.editBuckets() {
+		return false
+	}
+	for _, b := range t.edits {
+		_, depth := splitTag(t.x.Object(b.handle).Image)
+		t.s.rewrite(t.x, b.handle, kindBucket.tag(depth), b.payload)
+	}
+	for i := range t.entries {
+		if e := &t.entries[i]; e.dirty {
+			t.stageEntry(e)
+		}
+	}
+	if t.newTable != 0 {
+		handles, stamp := lockSegment(t.x, t.newRoot.addr(), false), t.s.freshStamp()
+		t.x.Write(handles[0], stamp, kindSegment.tag(0), newHeader(t.newTable, 0))
+		empty := newBucket(make([]byte, bucketHeaderSize), t.newTable)
+		for _, h := range handles[1:] {
+			t.x.Write(h, stamp, kindBucket.tag(0), empty)
+		}
+	}
+	return true
+}
+
+func (t *Txn) anyDirty() bool {
+	for i := range t.entries {
+		if t.entries[i].dirty {
+			return true
+		}
+	}
+	return false
+}
+
+// editBuckets changes the index entries of keys that are there, and then adds the new ones.
+func (t *Txn) editBuckets() bool {
+	t.edits = scratch.Trim(t.edits)
+	t.editsBy.Reset()
+	adding := false
+	for i := range t.entries {
+		e := &t.entries[i]
+		if !e.dirty || !e.indexed {
+			continue
+		}
+		if adding = adding || !e.present; e.present && !t.edit(e).replace(e.ref, t.target(e)) {
+			t.err = fmt.Errorf("%w: the index of table %q lacks a record that is there", fcp.ErrCorrupt, e.table.Name)
+			return false
+		}
+	}
+	for i := 0; i < len(t.entries) && adding; i++ {
+		e := &t.entries[i]
+		if !e.dirty || !e.indexed || e.present {
+			continue
+		}
+		b, at, target := t.edit(e), position(e.hash), t.target(e)
+		var fits bool
+		if *b, fits = b.add(at.bits(), target); !fits && e.deleted {
+			b.forget(deleteNumber(target))
+		} else if !fits {
+			t.await(t.s.splitJob(e.table.ID, t.s.state(e.table.ID).find(at)))
+		}
+	}
+	return len(t.jobs) == 0
+}
+
+func (t *Txn) edit(e *entry) *bucket {
+	i := t.editsBy.Find(uint64(e.bucket))
+	if i < 0 {
+		i = len(t.edits)
+		t.editsBy.Add(uint64(e.bucket))
+		b, _, _ := parseBucket(t.x.Object(e.bucket), e.table.ID)
+		t.edits = append(t.edits, edit{e.bucket, append(t.arena.Alloc(maxBucketPayload)[:0], b...)})
+	}
+	return &t.edits[i].payload
+}
+
+// target returns what the entry's bucket will hold for it.
+func (t *Txn) target(e *entry) ref {
+	if e.deleted {
+		return t.edit(e).nextDelete()
+	}
+	return t.reserved[e.slot-1].ref
+}
+
+func (t *Txn) free(r ref) {
+	t.x.Free(t.x.Lock(r.addr()))
+	t.vacated = append(t.vacated, t.s.pool.vacate(r))
+}
+
+func (t *Txn) stageEntry(e *entry) {
+	var old record
+	h, at, stamp := e.record, e.ref, nextStamp(e.stamp)
+	if e.present {
+		old.parse(t.x.Object(h))
+	} else {
+		stamp = t.s.freshStamp()
+	}
+	for i := range old.extentCount() {
+		if i*refSize >= len(e.extents) || getRef(e.extents[i*refSize:]) != old.extent(i) {
+			t.free(old.extent(i))
+		}
+	}
+	if e.present && (e.deleted || e.moves) {
+		t.free(e.ref)
+	}
+	if e.deleted {
+		return
+	}
+	if e.moves {
+		t.reserved[e.slot-1].used = true
+		at = t.reserved[e.slot-1].ref
+		h = t.x.Lock(at.addr())
+	}
+	var room [1 + binary.MaxVarintLen32]byte
+	prefix := binary.AppendUvarint(append(room[:0], byte(at.class())), uint64(e.table.ID))
+	if len(e.extents) == 0 {
+		if t.evict != 0 {
+			stamp = e.stamp // Nobody who watches the key need know that it moved.
+		}
+		t.x.Write(h, stamp, kindRecord.tag(len(e.key)), prefix, e.key, e.pending)
+		return
+	}
+	rest, count, owner := e.pending, len(e.extents)/refSize, extentHeader(e.table.ID, e.hash)
+	for i := range count {
+		n := min(len(rest), extentCapacity)
+		t.x.Write(t.x.Lock(getRef(e.extents[i*refSize:]).addr()), stamp, kindExtent.tag(i), owner[:], rest[:n])
+		rest = rest[n:]
+	}
+	t.x.Write(h, stamp, kindLarge.tag(len(e.key)), prefix, e.key, binary.LittleEndian.AppendUint16(nil, uint16(count)), e.extents, rest)
+}
+
+// committed brings the worker's caches and free lists up to date.
+func (t *Txn) committed() {
+	t.phase = finished
+	t.s.commitEnded(t.generation)
+	if len(t.reserved)+len(t.vacated) == 0 {
+		return
+	}
+	for i := range t.entries {
+		if e := &t.entries[i]; e.dirty && e.moves {
+			t.s.addresses.put(e.hash, uint64(t.reserved[e.slot-1].ref))
+		} else if e.dirty && e.deleted {
+			t.s.addresses.forget(e.hash)
+		}
+	}
+	for _, s := range t.reserved {
+		s.settle(s.used)
+	}
+	for _, s := range t.vacated {
+		t.s.pool.freed(s)
+	}
+	t.reserved, t.vacated = scratch.Trim(t.reserved), scratch.Trim(t.vacated)
+}
