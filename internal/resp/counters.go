@@ -23,8 +23,9 @@ const (
 // incrementer handles INCR and INCRBY, or DECR and DECRBY.
 func incrementer(sign int64) handler {
 	return func(s *session, args [][]byte) error {
-		delta, ok := int64(1), true
+		delta := int64(1)
 		if len(args) > 2 {
+			var ok bool
 			if delta, ok = wire.ParseInt(args[2]); !ok {
 				return errNotInteger
 			}
