@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/hdtx/hdtx/bench"
 	"github.com/hdtx/hdtx/compute"
@@ -169,4 +170,22 @@ func TestMemoryNodesArePinnedAndDieWithBench(t *testing.T) {
 			return text != "" && !strings.Contains(text, "(zombie)")
 		})
 	})
+}
+
+func TestTheCheckHoldsAcrossALostMemoryNode(t *testing.T) {
+	bed := tcpBed()
+	bed.failureTimeout = "3s"
+	flags, nodes, _ := bed.cluster(t, 3)
+	bed.bench(t, "smallbank", flags...).report(t)
+	running := bed.bench(t, "smallbank", append(flags, "--duration=1h", "--log-level=info")...)
+	attached := func(times int) func() bool {
+		return func() bool { return strings.Count(running.errors(), "attached") >= times }
+	}
+	eventually(t, "bench is attached", attached(1))
+	time.Sleep(200 * time.Millisecond) // Lets it put commits in flight.
+	nodes[0].signal(syscall.SIGKILL)
+	eventually(t, "bench is attached again", attached(2))
+	running.signal(os.Interrupt)
+	running.wait(exitInterrupted)
+	bed.bench(t, "smallbank", flags...).report(t)
 }

@@ -76,6 +76,7 @@ func TestInitFormsAClusterOnce(t *testing.T) {
 
 func TestDrainLeavesTheDataOnTheOtherNodes(t *testing.T) {
 	bed := tcpBed()
+	bed.failureTimeout = "3s" // It also paces the steps of a drain.
 	flags, nodes, addrs := bed.cluster(t, 3)
 	bed.bench(t, "smallbank", flags...).report(t)
 	running := bed.bench(t, "smallbank", append(flags, "--duration=1h")...)
