@@ -34,6 +34,8 @@ type membership interface {
 func newDB(p *pool, member membership) *DB {
 	db := &DB{pool: p, member: member}
 	p.barrier = member.Barrier
+	// Finish any drop that a crash cut short. If this fails too, the next Open tries again.
+	go func() { _ = p.task(p.ctx, (*store.Task).ReclaimDropped) }()
 	return db
 }
 

@@ -108,6 +108,17 @@ func runJob(db *compute.DB, job *compute.Job) error {
 	return <-done
 }
 
+// sound fails the test unless Check finds nothing.
+func sound(t testing.TB, db *compute.DB) compute.CheckReport {
+	t.Helper()
+	report, err := db.Check(background)
+	check(t, err)
+	if len(report.Problems)+len(report.Repaired) > 0 {
+		t.Fatalf("check found %q and repaired %q", report.Problems, report.Repaired)
+	}
+	return report
+}
+
 // settle waits until the workers have no background work left.
 func settle(db *compute.DB) {
 	for before := (compute.Stats{}); before != db.Stats(); time.Sleep(5 * time.Millisecond) {

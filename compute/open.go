@@ -36,12 +36,12 @@ func Open(ctx context.Context, options Options) (*DB, error) {
 		return nil, errors.Join(err, site.close())
 	}
 	workers := newPool(settings{workers: options.Workers, cacheBytes: options.CacheSize, noScheduler: options.DisableScheduler})
-	site.config.Workers = workers.workersForRecovery()
+	site.config.Workers = workers
 	if site.Member, err = recovery.Join(ctx, site.config); err != nil {
 		workers.stop()
 		return nil, errors.Join(err, site.close())
 	}
-	return &DB{pool: workers, member: site}, nil
+	return newDB(workers, site), nil
 }
 
 // site is a DB's membership, and what Open opened for it.

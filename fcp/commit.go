@@ -249,7 +249,7 @@ func (t *Txn) decide() {
 		t.countRound()
 	} else {
 		for a, image := range e.Writes() {
-			staged := c.stage(image)
+			staged := c.stage(image[:(len(image)+7)&^7]) // SoftRoCE can tear the words of an odd-sized Write.
 			for _, to := range c.place(a).copies {
 				c.write(to.link, to.base+uint64(a), staged)
 			}

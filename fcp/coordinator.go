@@ -130,6 +130,9 @@ func (c *Coordinator) Config() *placement.Config { return c.config }
 // Session returns the number that names this worker during this epoch.
 func (c *Coordinator) Session() uint64 { return c.session }
 
+// Repairs returns how many corrupt objects the worker has rewritten.
+func (c *Coordinator) Repairs() uint64 { return c.counters.Repairs }
+
 // Poll collects completions from the fabric.
 func (c *Coordinator) Poll() {
 	if c.landing.Len()+c.settling.Len() > 0 && c.failure == nil {

@@ -1,11 +1,13 @@
 package store
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/scratch"
 )
 
 // The allocator costs a transaction no request of its own. A slot is in use exactly when a
@@ -22,6 +24,8 @@ const (
 	maxClaimBatch = 16
 	// busyInterval is how soon after a refill the next one must come for the batch to grow.
 	busyInterval = 20 * time.Millisecond
+	// idleRestocks is how many restocks a class may go unused before its pages are given up.
+	idleRestocks = 64
 )
 
 // allocator is one worker's free memory during one epoch.
@@ -32,6 +36,8 @@ type allocator struct {
 	spent  []*page // owned pages that may have nothing left to give
 	survey
 
+	demands   scratch.Queue[*demand]
+	restocks  int
 	working   *job
 	retired   bool
 	fullUntil time.Duration // before which another search is pointless
@@ -44,8 +50,13 @@ type stock struct {
 	batch    int // pages to claim at once
 	refilled time.Duration
 	low      bool
-	demanded int
-	job      *job // that those who demanded wait for
+	takenAt  int // the allocator's count of restocks when a slot was last taken
+}
+
+// demand is the slots, by class, that one transaction needs to have at hand together.
+type demand struct {
+	slots []int
+	job
 }
 
 // page is a page that this worker has claimed.
@@ -81,7 +92,9 @@ func (a *allocator) take(c class) (slot, bool) {
 		st.pages = slices.Delete(st.pages, 0, 1)
 	}
 	p.reserved++
-	if st.free--; 2*st.free < st.batch*c.slots() && !st.low && !a.exhausted() {
+	st.takenAt = a.restocks
+	// Claiming ahead keeps refills off the transactions' path, but wastes room that a tight pool lacks.
+	if st.free--; 2*st.free < st.batch*c.slots() && !st.low && !a.tight() {
 		st.low = true
 		a.work()
 	}
@@ -124,14 +137,12 @@ func (a *allocator) freed(s slot) {
 // exhausted reports whether the pool was found full a moment ago.
 func (a *allocator) exhausted() bool { return a.s.now < a.fullUntil }
 
-// demand returns a job that is done when n more slots are at hand, or cannot be. Others may take them first.
-func (a *allocator) demand(c class, n int) *job {
-	st := &a.stocks[c]
-	if st.demanded = max(st.demanded, n); st.job == nil {
-		st.job = &job{}
-	}
+// demand returns a job that is done when the slots are at hand, or cannot be. Others may take them first.
+func (a *allocator) demand(slots []int) *job {
+	d := &demand{slots: slots}
+	a.demands.Push(d)
 	a.work()
-	return st.job
+	return &d.job
 }
 
 // reserve waits for a slot.
@@ -140,7 +151,9 @@ func (k *Task) reserve(c class) (slot, error) {
 		if s, ok := k.s.pool.take(c); ok {
 			return s, nil
 		}
-		if err := k.await(k.s.pool.demand(c, 1)); err != nil {
+		slots := make([]int, len(slotSizes))
+		slots[c] = 1
+		if err := k.await(k.s.pool.demand(slots)); err != nil {
 			return slot{}, err
 		}
 	}
@@ -152,13 +165,21 @@ func (a *allocator) work() {
 		return
 	}
 	a.working = a.s.start(func(k *Task) error {
-		for c := a.neediest(); c != 0; c = a.neediest() {
-			st := &a.stocks[c]
-			j, n := st.job, st.demanded
-			st.job, st.demanded = nil, 0
-			err := a.restock(k, c, n)
-			if st.low = false; j != nil {
-				j.finish(ignoreRetryable(err))
+		for !a.retired {
+			if a.demands.Len() > 0 {
+				d := a.demands.Pop()
+				d.finish(ignoreRetryable(a.meet(k, d.slots)))
+				continue
+			}
+			// Nobody waits for the rest, and whoever does later meets its errors again.
+			c := slices.IndexFunc(a.stocks, func(st stock) bool { return st.low })
+			if c >= 0 {
+				_ = a.restock(k, class(c), a.stocks[c].free+1, &search{})
+				a.stocks[c].low = false
+			} else if idle := a.idlePages(); len(idle) > 0 {
+				_ = a.release(k, idle)
+			} else {
+				break
 			}
 		}
 		a.working = nil
@@ -166,66 +187,58 @@ func (a *allocator) work() {
 	})
 }
 
-// neediest returns a class that somebody waits for, or else one that runs low, or else zero.
-func (a *allocator) neediest() (low class) {
-	for c := range a.stocks {
-		if a.stocks[c].job != nil {
-			return class(c)
-		} else if a.stocks[c].low {
-			low = class(c)
+func (a *allocator) meet(k *Task, slots []int) error {
+	started, s := a.s.now, search{thorough: !a.exhausted(), needed: slots}
+	for c, n := range slots {
+		if a.stocks[c].free >= n {
+			continue
 		}
-	}
-	return low
-}
-
-// restock claims a batch of pages, and more until the demanded slots are at hand.
-func (a *allocator) restock(k *Task, c class, demanded int) error {
-	st := &a.stocks[c]
-	if demanded > 0 && st.free >= demanded {
-		return nil
-	}
-	if st.batch > 0 && a.s.now-st.refilled < busyInterval {
-		st.batch = min(2*st.batch, maxClaimBatch, max(a.totalPages()/256, 1))
-	} else {
-		st.batch = max(st.batch/2, 1)
-	}
-	started := a.s.now
-	err := a.refill(k, c, max(demanded, st.free+1), demanded > 0)
-	st.refilled = a.s.now
-	if err == ErrFull {
-		if demanded > 0 && !a.exhausted() {
-			a.fullUntil = a.s.now + 4*(a.s.now-started)
-		}
-		config := a.s.c.Config()
-		return fmt.Errorf("%w: no room for a %d-byte object in its %d MiB", ErrFull, c.size(), uint64(len(config.Partitions))*config.PartitionSize>>20)
-	}
-	if err != nil {
-		return err
-	}
-	spent := a.spent
-	a.spent = nil
-	// If this fails, the pages stay claimed until the epoch ends, which harms nobody who waits now.
-	_ = a.release(k, slices.DeleteFunc(spent, func(p *page) bool { return len(p.free) > 0 }))
-	return nil
-}
-
-// refill claims pages until target slots are at hand. Only a thorough one searches a pool that has no unused page.
-func (a *allocator) refill(k *Task, c class, target int, thorough bool) error {
-	st := &a.stocks[c]
-	search := search{thorough: thorough && !a.exhausted()}
-	for st.free < target && !a.retired {
-		pages := min(max(st.batch, (target-st.free+c.slots()-1)/c.slots()), 4*maxClaimBatch)
-		var err error
-		if candidates := a.candidates(c, pages); len(candidates) > 0 {
-			err = a.claim(k, c, candidates)
-		} else {
-			err = a.discover(k, c, pages, &search)
-		}
-		if err != nil {
+		a.stocks[c].takenAt = a.restocks
+		if err := a.restock(k, class(c), n, &s); errors.Is(err, ErrFull) {
+			if s.thorough {
+				a.fullUntil = a.s.now + 4*(a.s.now-started)
+			}
+			config := a.s.c.Config()
+			return fmt.Errorf("%w: its %d MiB have no room for %d more objects of %d bytes",
+				ErrFull, uint64(len(config.Partitions))*config.PartitionSize>>20, n, class(c).size())
+		} else if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// restock claims pages, a batch at a time, until target slots are at hand.
+func (a *allocator) restock(k *Task, c class, target int, s *search) (err error) {
+	st := &a.stocks[c]
+	if st.batch > 0 && a.s.now-st.refilled < busyInterval && !a.tight() {
+		st.batch = min(2*st.batch, maxClaimBatch, max(a.totalPages()/256, 1))
+	} else {
+		st.batch = max(st.batch/2, 1)
+	}
+	a.restocks++
+	for st.free < target && !a.retired && err == nil {
+		pages := min(max(st.batch, (target-st.free+c.slots()-1)/c.slots()), 4*maxClaimBatch)
+		if candidates := a.candidates(c, pages, s.worthwhile()); len(candidates) > 0 {
+			err = a.claim(k, c, candidates)
+		} else {
+			err = a.discover(k, c, pages, s)
+		}
+	}
+	st.refilled = a.s.now
+	return err
+}
+
+// idlePages returns the pages that are used up, and those of classes that are no longer in use.
+func (a *allocator) idlePages() []*page {
+	pages := slices.DeleteFunc(a.spent, func(p *page) bool { return len(p.free) > 0 })
+	a.spent = nil
+	for c := range a.stocks {
+		if st := &a.stocks[c]; a.restocks-st.takenAt > idleRestocks && (a.tight() || len(st.pages) > 2) {
+			pages, st.takenAt = append(pages, st.pages...), a.restocks
+		}
+	}
+	return pages
 }
 
 // Retire ends every task, and gives up the worker's pages so that others can use them once it has left.
@@ -243,15 +256,15 @@ func (s *Store) Retire(done func(error)) {
 			s.Refresh(func() { settled.finish(nil) })
 			_ = k.await(&settled)
 		}
-		return a.release(k, a.ownedExcept(0))
+		return a.release(k, a.ownedExcept(nil))
 	}, done)
 }
 
-// ownedExcept returns the claimed pages that are not of the given class, in order.
-func (a *allocator) ownedExcept(c class) []*page {
+// ownedExcept returns the claimed pages that are not of a needed class, in order.
+func (a *allocator) ownedExcept(needed []int) []*page {
 	var pages []*page
 	for _, p := range a.owned {
-		if p.class != c {
+		if needed == nil || needed[p.class] == 0 || len(p.free) == 0 {
 			pages = append(pages, p)
 		}
 	}

@@ -9,33 +9,24 @@ import (
 )
 
 // compact tries to empty the sparsest page of a class other than c, by moving its records to the
-// other pages of their class. Unless desperate, it takes only a page that is at least half free.
-// It reports whether it tried one.
-func (a *allocator) compact(k *Task, c class, desperate bool) (bool, error) {
-	var victim descriptor
-	var place, victimFree int
+// other pages of their class. It reports whether a page was sparse enough to try.
+func (a *allocator) compact(k *Task, c class, s *search) (bool, error) {
+	var victim *room
+	most := 2 * s.worthwhile()
 	for other := segmentClass + 1; other <= extentClass; other++ {
-		room, sparsest := a.stocks[other].free, 0
-		for i, p := range a.partial[other] {
-			if room += p.free; p.free > a.partial[other][sparsest].free {
-				sparsest = i
-			}
-		}
-		if other == c || room < other.slots() || len(a.partial[other]) == 0 {
-			continue // Its records would not fit in the class's other pages.
-		}
-		if p := a.partial[other][sparsest]; p.free*other.size() > victimFree {
-			victim, place, victimFree = descriptor{page: p.page, class: other}, sparsest, p.free*other.size()
+		r, free := a.roomiest(other)
+		fits := free+a.stocks[other].free-s.needed[other] >= other.slots()
+		if other != c && r != nil && fits && r.free*other.size() > most {
+			victim, most = r, r.free*other.size()
 		}
 	}
-	if victimFree == 0 || !desperate && victimFree < layout.PageSize/2 {
+	if victim == nil {
 		return false, nil
 	}
-	a.partial[victim.class] = slices.Delete(a.partial[victim.class], place, place+1)
-	delete(a.noted, victim.page)
-	err := a.evacuate(k, victim)
+	a.unlist(victim)
+	err := a.evacuate(k, descriptor{page: victim.page, class: victim.class}, s.needed[victim.class])
 	if err == nil {
-		a.empty = append(a.empty, victim.page)
+		a.note(descriptor{page: victim.page}, 1)
 	} else if !errors.Is(err, fcp.ErrInterrupted) {
 		err = nil // Another page may do better.
 	}
@@ -47,7 +38,8 @@ type storedKey struct {
 	key   []byte
 }
 
-func (a *allocator) evacuate(k *Task, d descriptor) error {
+// evacuate moves the records out of a page, and leaves spare slots of its class at hand.
+func (a *allocator) evacuate(k *Task, d descriptor, spare int) error {
 	x, err := a.begin(k)
 	if err != nil {
 		return err
@@ -81,11 +73,13 @@ func (a *allocator) evacuate(k *Task, d descriptor) error {
 			small = append(small, storedKey{&Table{ID: r.table}, r.key})
 		}
 	}
-	for st := &a.stocks[d.class]; st.free < live; {
-		if len(a.partial[d.class]) == 0 {
+	for st := &a.stocks[d.class]; st.free < live+spare; {
+		r, _ := a.roomiest(d.class)
+		if r == nil || r.page == d.page {
 			return ErrFull
 		}
-		if err := a.claim(k, d.class, a.candidates(d.class, 1)); err != nil {
+		a.unlist(r)
+		if err := a.claim(k, d.class, []layout.Addr{r.page}); err != nil {
 			return err
 		}
 	}

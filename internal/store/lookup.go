@@ -167,13 +167,11 @@ func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
 		} else if !o.Ready() {
 			continue
 		}
-		if o.Live && o.Stamp() == stamp {
-			if piece, ok := parseExtent(o.Image); ok && piece.hash == e.hash && piece.place == i {
-				pieces = append(pieces, piece.data)
-				continue
-			}
+		if data, ok := extentOf(o, stamp, e.hash, i); ok {
+			pieces = append(pieces, data)
+		} else {
+			doubtPair(t.x, head, h)
 		}
-		doubtPair(t.x, head, h)
 	}
 	if len(pieces) < r.extentCount() {
 		return nil, nil

@@ -7,9 +7,6 @@ import (
 	"github.com/hdtx/hdtx/internal/layout"
 )
 
-// reclaimBytes is about how much of a dropped table one transaction frees.
-const reclaimBytes = 4 << 20
-
 // ReclaimDropped frees the memory of tables whose drop was cut short.
 func (k *Task) ReclaimDropped() error {
 	all, err := k.descriptions()
@@ -68,37 +65,20 @@ func (k *Task) reclaimTree(table uint32, page layout.Addr) error {
 func (k *Task) reclaimSome(table uint32, page layout.Addr) (done bool, err error) {
 	x := k.begin()
 	defer x.Close()
-	handles := lockSegment(x, page, true)
-	if err := k.readSegment(x, table, handles); err != nil {
-		return false, err
+	part, err := k.lockPart(x, table, page, 1)
+	if part == nil {
+		return err == nil, err
 	}
-	if _, ok := parseHeader(x.Object(handles[0]), table); !ok {
-		return true, nil
-	}
-	var records []fcp.Handle
-	emptied, bytes := 1, 0
-	for ; emptied < len(handles) && bytes < reclaimBytes; emptied++ {
-		x.Depend(handles[emptied])
-		b, _, _ := parseBucket(x.Object(handles[emptied]), table)
-		for _, r := range b.live() {
-			records = append(records, x.Read(r.addr(), r.class().size(), true))
-			bytes += r.class().size()
-		}
-	}
-	if err := k.wait(x); err != nil {
-		return false, err
-	}
+	handles, emptied := part.handles, part.end
 	var freed []ref
 	var doomed []fcp.Handle
-	for _, h := range records {
-		var r record
-		if o := x.Object(h); errors.Is(o.Err, fcp.ErrUnavailable) {
-			return false, o.Err
-		} else if o.Err != nil || !r.parse(o) || r.table != table {
+	for _, r := range part.records {
+		if errors.Is(r.err, fcp.ErrUnavailable) {
+			return false, r.err
+		} else if r.err != nil {
 			continue // A corrupt record must not keep the whole table.
 		}
-		x.Depend(h)
-		doomed, freed = append(doomed, h), append(freed, newRef(x.Object(h).Addr, r.class))
+		doomed, freed = append(doomed, r.handle), append(freed, r.at)
 		for i := range r.extentCount() {
 			doomed, freed = append(doomed, x.Lock(r.extent(i).addr())), append(freed, r.extent(i))
 		}

@@ -96,6 +96,24 @@ func parseExtent(image layout.Object) (e extent, ok bool) {
 	return extent{binary.LittleEndian.Uint32(p), binary.LittleEndian.Uint64(p[4:]), place, p[extentHeaderSize:]}, true
 }
 
+// extentOf returns the data of o, if it is the given piece of the record with this stamp and hash.
+func extentOf(o *fcp.Object, stamp, hash uint64, place int) ([]byte, bool) {
+	if !o.Live || o.Stamp() != stamp {
+		return nil, false
+	}
+	e, ok := parseExtent(o.Image)
+	return e.data, ok && e.hash == hash && e.place == place
+}
+
+// tableOf returns the table that an intact record, extent, bucket or header belongs to.
+func tableOf(image layout.Object) uint32 {
+	var r record
+	if r.parseImage(image) || len(image.Payload()) < 4 {
+		return r.table
+	}
+	return binary.LittleEndian.Uint32(image.Payload())
+}
+
 func extentHeader(table uint32, hash uint64) (header [extentHeaderSize]byte) {
 	binary.LittleEndian.PutUint32(header[:], table)
 	binary.LittleEndian.PutUint64(header[4:], hash)

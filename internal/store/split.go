@@ -62,27 +62,6 @@ func (k *Task) split(table uint32, seg segment) error {
 	return err
 }
 
-// readSegment waits for a segment that is being read under its locks. If the header is the
-// table's, every bucket is intact when it returns nil.
-func (k *Task) readSegment(x *fcp.Txn, table uint32, handles *segmentHandles) error {
-	for {
-		if err := k.wait(x, handles[:]...); err != nil {
-			return err
-		}
-		if _, ok := parseHeader(x.Object(handles[0]), table); !ok {
-			return nil
-		}
-		for _, h := range handles[1:] {
-			if _, _, ok := parseBucket(x.Object(h), table); !ok {
-				doubt(x, h)
-			}
-		}
-		if !x.Waiting() {
-			return firstError(x, handles[:]...)
-		}
-	}
-}
-
 // rewrite gives a new payload to an object that was read under its lock.
 func (s *Store) rewrite(x *fcp.Txn, h fcp.Handle, tag uint16, payload []byte) {
 	x.Write(h, nextStamp(x.Object(h).Stamp()), tag, payload)

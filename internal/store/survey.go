@@ -16,16 +16,14 @@ const (
 	// sweepCost is how many unused pages are taken for each page that is swept in vain.
 	sweepCost = 8
 	// maxNoted bounds each list of pages.
-	maxNoted = 1 << 15
+	maxNoted = 1 << 13
 )
 
 // survey is what a worker has heard of pages that it does not own. All of it is hints.
 type survey struct {
-	freedBytes map[layout.Addr]int
-	hinted     []layout.Addr
-	empty      []layout.Addr
-	partial    [][]roomy // by class
-	noted      map[layout.Addr]bool
+	rooms   map[layout.Addr]*room
+	partial [][]*room // by class
+	empty   []layout.Addr
 
 	unused   []layout.Addr
 	frontier int // the next partition in which to look for unused pages
@@ -35,20 +33,33 @@ type survey struct {
 	credit  int
 }
 
-type roomy struct {
-	page layout.Addr
-	free int
+// room is a page with some free slots. A room with none has been taken off the lists.
+type room struct {
+	page  layout.Addr
+	class class
+	free  int
 }
 
-// search is the state of one refill.
+// search is the state of the work for one demand.
 type search struct {
-	thorough   bool
-	partitions int // swept since no unused page is left
+	thorough   bool // it goes on when no page is unused
+	needed     []int
+	steps      int // of the sweep, since no page is unused
+	partitions int // that those steps have entered
+	lapDone    bool
 	gaveUpOwn  bool
 }
 
+// worthwhile returns how many bytes of a page must be free for it to be claimed. It falls as the search goes on.
+func (s *search) worthwhile() int {
+	if s.lapDone {
+		return 0
+	}
+	return layout.PageSize / 4 / (1 + s.steps/2)
+}
+
 func newSurvey() survey {
-	return survey{freedBytes: map[layout.Addr]int{}, noted: map[layout.Addr]bool{}, partial: make([][]roomy, len(slotSizes))}
+	return survey{rooms: map[layout.Addr]*room{}, partial: make([][]*room, len(slotSizes))}
 }
 
 func (a *allocator) totalPages() int {
@@ -57,37 +68,64 @@ func (a *allocator) totalPages() int {
 
 // hint notes a slot that this worker has freed in a page that is not its own.
 func (a *allocator) hint(r ref) {
-	page := r.addr().Page()
-	if len(a.freedBytes) >= maxNoted {
-		clear(a.freedBytes)
+	d, free := descriptor{page: r.addr().Page(), class: r.class()}, 1
+	if known := a.rooms[d.page]; known != nil && known.class == d.class {
+		free += known.free
 	}
-	if a.freedBytes[page] += r.class().size(); a.freedBytes[page] >= layout.PageSize/2 && len(a.hinted) < maxNoted {
-		delete(a.freedBytes, page)
-		a.hinted = append(a.hinted, page)
-	}
+	a.note(d, free)
 }
 
-// note remembers a page that has free slots.
+// note records how many slots of a page are free.
 func (a *allocator) note(d descriptor, free int) {
+	isEmpty := d.class == 0 || free >= d.class.slots()
+	known := a.rooms[d.page]
+	if known != nil && (isEmpty || free == 0 || known.class != d.class) {
+		a.unlist(known)
+		known = nil
+	}
 	switch {
-	case free == 0:
-	case d.class == 0 || free == d.class.slots():
+	case isEmpty:
 		if len(a.empty) < maxNoted {
 			a.empty = append(a.empty, d.page)
 		}
-	case !a.noted[d.page] && len(a.noted) < maxNoted:
-		a.noted[d.page] = true
-		a.partial[d.class] = append(a.partial[d.class], roomy{d.page, free})
+	case known != nil:
+		known.free = free
+	case free > 0:
+		if len(a.rooms) >= maxNoted { // The sweep will find again those that matter.
+			clear(a.rooms)
+			clear(a.partial)
+		}
+		r := &room{d.page, d.class, free}
+		a.rooms[d.page], a.partial[d.class] = r, append(a.partial[d.class], r)
 	}
 }
 
-// candidates removes and returns up to n distinct pages that may have room for the class.
-func (a *allocator) candidates(c class, n int) []layout.Addr {
+func (a *allocator) unlist(r *room) {
+	delete(a.rooms, r.page)
+	r.free = 0
+}
+
+// roomiest returns the page of a class that has the most free slots, or nil, and the free slots of all its pages.
+func (a *allocator) roomiest(c class) (best *room, free int) {
+	a.partial[c] = slices.DeleteFunc(a.partial[c], func(r *room) bool { return r.free == 0 })
+	for _, r := range a.partial[c] {
+		if free += r.free; best == nil || r.free > best.free {
+			best = r
+		}
+	}
+	return best, free
+}
+
+// candidates removes and returns up to n distinct pages that may have the given bytes free for the class.
+func (a *allocator) candidates(c class, n, bytes int) []layout.Addr {
 	var pages []layout.Addr
-	for len(pages) < n && len(a.partial[c]) > 0 {
-		last := len(a.partial[c]) - 1
-		pages, a.partial[c] = append(pages, a.partial[c][last].page), a.partial[c][:last]
-		delete(a.noted, pages[len(pages)-1])
+	for len(pages) < n {
+		r, _ := a.roomiest(c)
+		if r == nil || r.free*c.size() < bytes {
+			break
+		}
+		a.unlist(r)
+		pages = append(pages, r.page)
 	}
 	for ; len(pages) < n && len(a.empty) > 0; a.empty = a.empty[1:] {
 		if !slices.Contains(pages, a.empty[0]) {
@@ -112,11 +150,8 @@ func (a *allocator) discover(k *Task, c class, pages int, s *search) error {
 	}
 	partitions := len(a.s.c.Config().Partitions)
 	switch {
-	case len(a.hinted) > 0:
-		_, err := a.examine(k, cut(&a.hinted, examineBatch), a.worthwhile())
-		return err
-	case a.credit >= sweepCost:
-		return a.sweep(k, a.credit/sweepCost, s)
+	case a.credit >= sweepCost && !a.tight():
+		return a.sweep(k, c, a.credit/sweepCost, s)
 	case len(a.unused) > 0:
 		a.credit += min(pages, len(a.unused))
 		a.empty = append(a.empty, cut(&a.unused, pages)...)
@@ -126,16 +161,16 @@ func (a *allocator) discover(k *Task, c class, pages int, s *search) error {
 	case !s.thorough:
 		return ErrFull
 	}
-	lapDone := s.partitions > partitions
-	if freed, err := a.compact(k, c, lapDone); freed || err != nil {
+	if freed, err := a.compact(k, c, s); freed || err != nil {
 		return err
 	}
 	switch {
-	case !lapDone:
-		return a.sweep(k, examineBatch, s)
+	case !s.lapDone:
+		s.lapDone = s.partitions > partitions
+		return a.sweep(k, c, examineBatch, s)
 	case !s.gaveUpOwn:
 		s.gaveUpOwn = true
-		return a.release(k, a.ownedExcept(c))
+		return a.release(k, a.ownedExcept(s.needed))
 	}
 	return ErrFull
 }
@@ -148,12 +183,9 @@ func cut(list *[]layout.Addr, n int) []layout.Addr {
 	return front
 }
 
-// worthwhile returns the share of a page, in eighths, that must be free for it to be claimed.
-func (a *allocator) worthwhile() int {
-	if len(a.unused) == 0 && a.frontier >= len(a.s.c.Config().Partitions) {
-		return 0
-	}
-	return 2
+// tight reports whether no unused page is left.
+func (a *allocator) tight() bool {
+	return len(a.unused) == 0 && a.frontier >= len(a.s.c.Config().Partitions)
 }
 
 // findUnused lists the unused pages of the next few partitions, interleaved so that load spreads over their nodes.
@@ -221,14 +253,14 @@ func (k *Task) descriptors(partition int) ([]descriptor, error) {
 }
 
 // sweep examines up to n more pages, or lists those of the next partition.
-func (a *allocator) sweep(k *Task, n int, s *search) error {
-	exhausted := a.worthwhile() == 0
+func (a *allocator) sweep(k *Task, c class, n int, s *search) error {
+	exhausted := a.tight()
 	if len(a.toSweep) > 0 {
 		pages := cut(&a.toSweep, min(n, examineBatch))
-		useful, err := a.examine(k, pages, a.worthwhile())
+		useful, err := a.examine(k, c, pages, s.worthwhile())
 		a.credit = min(max(a.credit+sweepCost*(2*useful-len(pages)), 0), sweepCost*examineBatch)
 		if exhausted {
-			a.credit = 0
+			s.steps++
 		}
 		return err
 	}
@@ -248,8 +280,8 @@ func (a *allocator) sweep(k *Task, n int, s *search) error {
 	return err
 }
 
-// examine reads pages and notes those of which more than the given eighths are free.
-func (a *allocator) examine(k *Task, pages []layout.Addr, eighths int) (useful int, err error) {
+// examine reads pages and notes their room. It returns how many have the given bytes free for the class.
+func (a *allocator) examine(k *Task, c class, pages []layout.Addr, bytes int) (useful int, err error) {
 	x, err := a.begin(k)
 	if err != nil {
 		return 0, err
@@ -276,8 +308,8 @@ func (a *allocator) examine(k *Task, pages []layout.Addr, eighths int) (useful i
 		if d.class == 0 {
 			a.note(d, 1)
 		} else if d.epoch != config.Epoch {
-			if free := len(freeSlots(config.Seed, d, x.Object(handles[i]).Image)); 8*free > eighths*d.class.slots() {
-				a.note(d, free)
+			free := len(freeSlots(config.Seed, d, x.Object(handles[i]).Image))
+			if a.note(d, free); free == d.class.slots() || d.class == c && free*c.size() >= bytes {
 				useful++
 			}
 		}

@@ -43,7 +43,7 @@ func (t *Txn) guessSlot(e *entry) {
 // planWrites reports whether the attempt holds every lock and slot that its writes need.
 func (t *Txn) planWrites() bool {
 	ready := true
-	var lacking map[class]int
+	var lacking []int
 	for i := range t.entries {
 		e := &t.entries[i]
 		if !e.dirty {
@@ -84,30 +84,24 @@ func (t *Txn) planWrites() bool {
 	return ready && !t.x.Waiting()
 }
 
-func (t *Txn) awaitSlots(lacking map[class]int) {
+func (t *Txn) awaitSlots(lacking []int) {
 	if t.evict != 0 { // The allocator itself is waiting for this transaction.
 		t.err = ErrFull
 		return
 	}
 	for _, s := range t.reserved {
-		if lacking[s.class()] > 0 {
-			lacking[s.class()]++
-		}
+		lacking[s.class()]++
 	}
 	t.Release()
-	for c := segmentClass; c <= extentClass; c++ {
-		if lacking[c] > 0 {
-			t.await(t.s.pool.demand(c, lacking[c]))
-		}
-	}
+	t.await(t.s.pool.demand(lacking))
 }
 
-func (t *Txn) planEntry(e *entry, lacking *map[class]int) {
+func (t *Txn) planEntry(e *entry, lacking *[]int) {
 	reserve := func(c class) int32 {
 		number := t.reserve(c)
 		if number == 0 {
 			if *lacking == nil {
-				*lacking = map[class]int{}
+				*lacking = make([]int, len(slotSizes))
 			}
 			(*lacking)[c]++
 		}
