@@ -1,0 +1,270 @@
+package clustersim
+
+import (
+	"slices"
+	"time"
+)
+
+// nemesis injects faults. It counts steps of the network, not time, so that a fault
+// can fall between any two requests, and mostly falls where much is going on.
+type nemesis struct {
+	faulty  bool
+	left    int    // faults
+	fuse    int    // steps until the next
+	during  string // what the fuse was shortened for
+	outages int    // faults that have yet to end
+	ambush  bool   // the next worker that answers a writer is struck before it posts again
+}
+
+func (w *world) startFaults() {
+	if w.faulty || w.shape.faults == 0 {
+		return
+	}
+	w.faulty, w.left = true, w.shape.faults
+	w.lightFuse()
+}
+
+func (w *world) endFaults() { w.faulty, w.ambush = false, false }
+
+func (w *world) lightFuse() {
+	w.fuse, w.during = 1+w.random.IntN(20_000/w.shape.faults), ""
+	if w.chance(0.2) {
+		w.fuse = w.spread(1, 1000)
+	}
+}
+
+// tempt may bring the next fault forward to within so many steps.
+func (w *world) tempt(during string, probability float64, steps int) {
+	if w.faulty && w.chance(probability) {
+		w.fuse, w.during = 1+w.random.IntN(steps), during
+	}
+}
+
+func (w *world) burnFuse() {
+	if w.fuse--; !w.faulty || w.fuse != 0 || w.left == 0 {
+		return
+	}
+	if w.during != "" {
+		w.note("fault during " + w.during)
+	}
+	w.left--
+	w.lightFuse()
+	w.strike(pick(w.random, w.compute...))
+}
+
+// outage calls end when a fault is over.
+func (w *world) outage(d time.Duration, end func()) {
+	w.outages++
+	w.network.After(d, func() {
+		w.outages--
+		end()
+	})
+}
+
+func (w *world) downtime() time.Duration { return w.between(failureTimeout/8, 30*failureTimeout) }
+
+// strike injects one fault, which involves c if it involves a compute node.
+func (w *world) strike(c *computeNode) {
+	m := pick(w.random, w.memory...)
+	switch w.random.IntN(18) {
+	case 0, 1:
+		w.crashCompute(c)
+	case 2, 3:
+		w.crashMemory(m)
+	case 4:
+		w.note("both kinds of node crash")
+		w.crashCompute(c)
+		w.crashMemory(m)
+	case 5:
+		w.blackOut()
+	case 6:
+		w.pause(c, w.downtime())
+	case 7:
+		w.note("a compute node is cut off from a memory node", c.id, m.Addr)
+		w.cut(c, m, w.downtime())
+	case 8:
+		w.isolate(c, m)
+	case 9, 10:
+		w.loseReplicas()
+	case 11:
+		w.note("wrong suspicion", c.id)
+		c.suspicious, c.suspect, c.poked = true, pick(w.random, m, nil), true
+	case 12:
+		w.note("a connection breaks", c.id, m.Addr)
+		for _, e := range c.endpoints {
+			e.Break(m.Addr)
+		}
+	case 13:
+		w.reshape(m)
+	case 14: // One node falls behind the others, and then something else happens.
+		d := w.between(20*time.Microsecond, failureTimeout/2)
+		w.cut(c, m, 2*d)
+		w.outage(d, func() { w.crashCompute(c) })
+	default:
+		w.ambush = true
+	}
+}
+
+// springAmbush freezes a worker that has answered a writer and not yet finished its entry.
+func (w *world) springAmbush(k *worker) {
+	if !w.ambush {
+		return
+	}
+	w.ambush = false
+	w.note("a worker freezes after an answer", k.c.id)
+	d := w.between(20*time.Microsecond, failureTimeout/2)
+	if w.chance(0.5) {
+		k.pause(d + w.downtime())
+	} else {
+		w.cut(k.c, pick(w.random, w.memory...), d+w.downtime())
+	}
+	w.outage(d, func() {
+		if w.chance(0.5) {
+			w.crashCompute(k.c)
+		}
+		w.strike(k.c)
+	})
+}
+
+func (w *world) crashCompute(c *computeNode) {
+	if c.crashed {
+		return
+	}
+	w.note("a compute node crashes", c.id)
+	c.halt()
+	for _, k := range c.workers {
+		for len(k.calls) > 0 {
+			k.calls[0].end(errCrashed)
+		}
+	}
+	for _, m := range w.memory {
+		w.outage(w.between(time.Microsecond, 2*failureTimeout), c.channels[m].hangUp)
+	}
+	w.outage(w.downtime(), func() { w.compute[slices.Index(w.compute, c)] = w.startCompute(len(c.workers)) })
+}
+
+// crashMemory kills a node. It loses its data if it has no disk, and now and then if it has, but never a last copy.
+func (w *world) crashMemory(m *memoryNode) {
+	switch {
+	case m.node == nil:
+	case (m.disk == nil || w.chance(0.2)) && w.survives(w.state.Config, m):
+		w.note("a memory node is lost", m.Addr)
+		m.halt()
+		m.wipe()
+		w.outage(w.downtime(), m.start)
+	case m.disk == nil:
+		w.unplug(m, w.downtime())
+	case w.chance(0.5):
+		w.killMemory(m)
+	default: // The disk stops in the middle of a commit or a checkpoint.
+		m.disk.CrashAfter(w.random.IntN(4))
+		node := m.node
+		w.outage(w.between(10*time.Microsecond, failureTimeout/4), func() {
+			if m.node == node {
+				w.killMemory(m)
+			}
+		})
+	}
+}
+
+func (w *world) killMemory(m *memoryNode) {
+	m.halt()
+	if w.chance(0.8) {
+		w.note("a memory node loses power", m.Addr)
+		m.disk.PowerLoss()
+	} else {
+		w.note("a memory node is killed", m.Addr)
+		m.disk.Restart()
+	}
+	if w.chance(0.2) {
+		m.disk.CrashAfter(w.random.IntN(8))
+	}
+	w.outage(w.downtime(), m.start)
+}
+
+// takeDown stops a node for a while, and leaves its data.
+func (w *world) takeDown(m *memoryNode) {
+	if m.disk == nil {
+		w.unplug(m, w.downtime())
+	} else if m.node != nil {
+		w.killMemory(m)
+	}
+}
+
+func (w *world) blackOut() {
+	w.note("everything stops")
+	for _, c := range w.compute {
+		w.crashCompute(c)
+	}
+	for _, m := range w.memory {
+		w.takeDown(m)
+	}
+}
+
+func (w *world) loseReplicas() {
+	config := w.state.Config
+	index := w.random.IntN(min(len(config.Partitions), len(config.Nodes))) // The data is in the first few.
+	w.note("every replica of a partition goes down", index)
+	for _, of := range config.Partitions[index].Copies {
+		if m := w.memoryOf(config.Nodes[of.Node].ID); m != nil {
+			w.takeDown(m)
+		}
+	}
+}
+
+func (w *world) unplug(m *memoryNode, d time.Duration) {
+	w.note("a memory node is cut off", m.Addr, d)
+	for _, c := range w.compute {
+		w.cut(c, m, d)
+	}
+}
+
+func (w *world) cut(c *computeNode, m *memoryNode, d time.Duration) {
+	c.cutUntil[m] = max(c.cutUntil[m], w.now()+d)
+	for _, e := range c.endpoints {
+		e.Partition(m.Addr, d)
+	}
+	w.outage(d, func() {})
+	w.outage(w.between(failureTimeout/4, 2*failureTimeout), func() {
+		if c.cutOff(m) {
+			c.channels[m].hangUp()
+		}
+	})
+}
+
+// isolate leaves a compute node with a memory node that the others drop, and with no news of that.
+func (w *world) isolate(c *computeNode, m *memoryNode) {
+	d := w.between(failureTimeout, 30*failureTimeout)
+	w.note("a compute node is cut off from etcd", c.id, m.Addr, d)
+	c.registryCutUntil = max(c.registryCutUntil, w.now()+d)
+	for _, other := range w.compute {
+		if other != c {
+			w.cut(other, m, d)
+		}
+	}
+}
+
+func (w *world) pause(c *computeNode, d time.Duration) {
+	w.note("a compute node pauses", c.id, d)
+	for _, p := range w.processes {
+		if p.host == c {
+			p.pause(d)
+		}
+	}
+	if d > failureTimeout && w.chance(0.5) { // The memory nodes miss its heartbeat.
+		for _, m := range w.memory {
+			w.outage(failureTimeout, c.channels[m].hangUp)
+		}
+	}
+}
+
+// reshape drains a node if the others have room, and otherwise adds one.
+func (w *world) reshape(m *memoryNode) {
+	switch config := w.state.Config; {
+	case len(w.draining) == 0 && config.Index(m.ID) >= 0 && config.CheckDrain([]string{m.ID}) == nil:
+		w.note("a memory node is drained", m.Addr)
+		w.draining = []string{m.ID}
+	case len(w.memory) == w.shape.memoryNodes:
+		w.note("a memory node is added", w.addMemory().Addr)
+	}
+}

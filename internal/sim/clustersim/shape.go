@@ -1,0 +1,88 @@
+package clustersim
+
+import (
+	"math/rand/v2"
+	"time"
+
+	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/persist"
+	"github.com/hdtx/hdtx/internal/placement"
+	"github.com/hdtx/hdtx/internal/redo"
+	"github.com/hdtx/hdtx/internal/sim"
+)
+
+// allBuckets is how many buckets a segment of an index has.
+const allBuckets = 255
+
+// shape is what a seed fixes for a whole run. Each run turns up only some of the knobs,
+// since a mix of everything makes every rare interleaving rarer.
+type shape struct {
+	memoryNodes, replicas int
+	durability            persist.Durability
+	pool                  uint64
+	workers               []int // of each compute node
+	noScheduler           bool
+	linger, maxStall      time.Duration
+	liberties             sim.Faults
+	dawdle                float64 // that a worker is held up between two steps of its loop
+
+	clients, transactions int
+	hotKeys               int
+	coldKeys              int // inserted several at a time, to split the index
+	buckets               int // that the keys are chosen to fall in
+	sizes                 []int
+	sideTable             bool // a second table is created, sealed and dropped under load
+
+	// Probabilities for each transaction.
+	declared, readOnly, scans, deletes, slow, cancelled float64
+
+	faults int
+}
+
+func newShape(r *rand.Rand, failures bool) shape {
+	s := shape{
+		memoryNodes: pick(r, 1, 2, 2, 3, 3, 3, 4, 4),
+		durability:  pick(r, persist.Memory, persist.Memory, persist.Disk),
+		pool:        2 * layout.MinData,
+		workers:     pick(r, []int{1, 1}, []int{2, 1}, []int{1, 1, 1}, []int{2, 2}, []int{2, 1, 1}),
+		noScheduler: r.IntN(8) == 0,
+		linger:      pick(r, 20*time.Microsecond, 200*time.Microsecond, 5*time.Millisecond),
+		maxStall:    pick(r, 50*time.Microsecond, 300*time.Microsecond, time.Millisecond),
+		liberties:   sim.Liberties(),
+		dawdle:      pick(r, 0, 0.02, 0.1),
+
+		clients: 3 + r.IntN(5), transactions: 120,
+		hotKeys:   2 + r.IntN(5),
+		buckets:   pick(r, 1, 3, 3, 8, allBuckets),
+		sizes:     pick(r, []int{16}, []int{200}, []int{300}, []int{16, 200}, []int{16, 90, 200, 700}, []int{190, 200, 210, 17_000}),
+		sideTable: r.IntN(8) == 0,
+
+		declared: pick(r, 0, 0.3, 0.9), readOnly: pick(r, 0.1, 0.3), scans: pick(r, 0, 0.03, 0.1),
+		deletes: pick(r, 0, 0, 0.1, 0.3), slow: pick(r, 0, 0, 0.03), cancelled: pick(r, 0, 0.05),
+	}
+	s.replicas = min(pick(r, 1, 2, 2, 2, placement.MaxReplicas), s.memoryNodes)
+	s.liberties.Stall = pick(r, 0.002, 0.02, 0.05)
+	switch r.IntN(16) {
+	case 0, 1:
+		s.coldKeys, s.buckets, s.transactions, s.sizes = 50, 1, 70, s.sizes[:1]
+	case 2: // Rings wrap.
+		s.sizes, s.transactions, s.workers = []int{200, 12_000, 40_000}, 50, []int{1, 1}
+	case 3:
+		s.sizes, s.transactions = []int{16, 200, 200, 200, 200, 20_000, redo.MaxInlineBody}, 30
+	}
+	if s.buckets == allBuckets {
+		s.scans /= 5
+	}
+	if failures {
+		s.faults = 1 + r.IntN(6)
+	}
+	return s
+}
+
+func (s *shape) fabric(seed uint64) sim.Options {
+	options := sim.Options{Seed: seed, Faults: s.liberties, Linger: s.linger, MaxStall: s.maxStall, Deadline: maxTime}
+	if s.faults > 0 {
+		options.Deadline = 20 * failureTimeout
+	}
+	return options
+}
