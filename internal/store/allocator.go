@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hdtx/hdtx/fcp"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/scratch"
 )
@@ -199,6 +200,9 @@ func (a *allocator) meet(k *Task, slots []int) error {
 				a.fullUntil = a.s.now + 4*(a.s.now-started)
 			}
 			config := a.s.c.Config()
+			if config.Health().Unavailable > 0 {
+				return fmt.Errorf("%w: the memory nodes that are up have no room", fcp.ErrUnavailable)
+			}
 			return fmt.Errorf("%w: its %d MiB have no room for %d more objects of %d bytes",
 				ErrFull, uint64(len(config.Partitions))*config.PartitionSize>>20, n, class(c).size())
 		} else if err != nil {

@@ -55,6 +55,19 @@ func (t *Txn) Scanned(number int) (records iter.Seq2[[]byte, []byte], to Cursor,
 	}, sc.to, err
 }
 
+// noteScannedAbsence records that a scan has shown the key to be absent, if one has. From here on
+// the entry, and not the scan, has to notice that the key has appeared.
+func (t *Txn) noteScannedAbsence(e *entry) {
+	at := position(e.hash)
+	for i := 0; i < len(t.scans) && !e.observed && !e.dirty; i++ {
+		if sc := &t.scans[i]; sc.observed && sc.table.ID == e.table.ID && sc.from <= at && at < sc.to {
+			if e.observed = true; e.state != resolved {
+				e.present, e.stamp, e.err = false, 0, nil
+			}
+		}
+	}
+}
+
 // resolveScan reports whether every key in the range has an entry. The entries may still be wanted.
 func (t *Txn) resolveScan(sc *scan) bool {
 	if sc.resolved {

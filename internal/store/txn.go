@@ -157,6 +157,9 @@ func (t *Txn) use(table *Table, key []byte) (int32, error) {
 		return 0, t.Fail(CheckSizes(key, nil))
 	}
 	i := t.find(table, key, hashKey(t.seed, table.ID, key))
+	if len(t.scans) > 0 {
+		t.noteScannedAbsence(&t.entries[i])
+	}
 	return i, t.touch(&t.entries[i])
 }
 
