@@ -7,6 +7,7 @@ import (
 	"runtime/debug"
 
 	"github.com/hdtx/hdtx/internal/engine"
+	"github.com/hdtx/hdtx/internal/scratch"
 	"github.com/hdtx/hdtx/internal/store"
 )
 
@@ -91,7 +92,8 @@ func (c *call) declare(job *Job) error {
 		case len(k.Key) > MaxKeySize:
 			return store.CheckSizes(k.Key, nil)
 		}
-		c.Keys = append(c.Keys, engine.Key{Table: k.Table.stored, Key: k.Key, Write: k.Write})
+		declared := scratch.Extend(&c.Keys)
+		declared.Table, declared.Key, declared.Write = k.Table.stored, k.Key, k.Write
 	}
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/hdtx/hdtx/fcp"
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/scratch"
 )
 
 type messageKind uint8
@@ -46,7 +47,8 @@ func (b *inbox) post(m message) bool {
 		b.mu.Unlock()
 		return false
 	}
-	if b.messages = append(b.messages, m); len(b.messages) == 1 {
+	slot := scratch.Extend(&b.messages)
+	if slot.kind, slot.call, slot.err, slot.do = m.kind, m.call, m.err, m.do; len(b.messages) == 1 {
 		b.filled.Store(true)
 	}
 	asleep, endpoint := b.asleep, b.endpoint

@@ -123,7 +123,7 @@ func TestACursorReturnsEachLastingKeyOnceWhileTheIndexGrows(t *testing.T) {
 	fill(t, table, lasting, nil)
 	seen, next := map[int]int{}, lasting
 	for at, first := compute.Cursor(0), true; first || at != 0; first = false {
-		records, after, err := table.Scan(background, at, 200)
+		records, after, err := table.Scan(background, at, 50)
 		check(t, err)
 		for _, r := range records {
 			seen[asNumber(r.Key)]++

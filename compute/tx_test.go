@@ -178,3 +178,25 @@ func TestChangedSeesEveryKindOfChangeAndNoOther(t *testing.T) {
 		}
 	}
 }
+
+func TestARerunMayWriteAValueOfAnotherSize(t *testing.T) {
+	db := throwAway(t)
+	table := newTable(t, db, "t")
+	fill(t, table, 100, number(0))
+	for _, size := range []int{40, 2000, 50_000} {
+		put(t, db, table, number(0), number(8))
+		runs := 0
+		check(t, db.Update(background, func(tx *compute.Tx) error {
+			length, err := tx.Get(table, number(0))
+			if runs++; runs == 1 {
+				put(t, db, table, number(0), number(size))
+			}
+			value := bytes.Repeat([]byte{1}, asNumber(length))
+			return errors.Join(err, tx.Put(table, number(0), value), tx.Put(table, number(1000+size), value))
+		}))
+		if got := len(get(t, db, table, number(1000+size))); got != size {
+			t.Fatalf("the value has %d bytes, want %d", got, size)
+		}
+	}
+	sound(t, db)
+}

@@ -114,6 +114,11 @@ func (w *worker) receive() {
 	w.activeAt = w.now
 	w.engine.SetTime(w.now)
 	for i := range w.taken {
+		if m := &w.taken[i]; m.kind == submit {
+			w.engine.Anticipate(&m.call.Call)
+		}
+	}
+	for i := range w.taken {
 		switch m := &w.taken[i]; m.kind {
 		case submit:
 			w.engine.Submit(&m.call.Call)

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/hdtx/hdtx/internal/scratch"
 )
 
 type claimState uint8
@@ -31,7 +33,8 @@ func (t *Txn) claim(key wordKey, h Handle) {
 	if fresh {
 		index = int32(len(t.claims))
 		t.claimIndex.Add(uint64(key))
-		t.claims = append(t.claims, claim{key: key, first: None})
+		cl := scratch.Extend(&t.claims)
+		cl.key, cl.first, cl.writes = key, None, false
 	}
 	cl := &t.claims[index]
 	if h != None {

@@ -44,7 +44,7 @@ func (t *Txn) reserve(h Handle, size int) (image layout.Object) {
 		panic("fcp: write of an object that is not locked, or is already written")
 	}
 	o.written, t.claims[o.claim].writes = true, true
-	t.entry.Participants |= t.c.place(o.Addr).nodes
+	t.entry.Participants |= o.place.nodes
 	t.body, image = redo.ReserveWrite(t.body, o.Addr, size)
 	return image
 }
@@ -84,11 +84,10 @@ func (t *Txn) validate() {
 }
 
 func (t *Txn) readVersion(h Handle) {
-	a := t.objects[h].Addr
-	primary := t.c.place(a).copies[0]
+	a, primary := t.objects[h].Addr, &t.objects[h].place.copies[0]
 	t.pending++
 	t.countRound()
-	t.c.expect(event{kind: versionRead, txn: t, index: int32(h), result: t.c.read(primary.link, primary.base+uint64(a), 8)})
+	t.c.expect(versionRead, int32(h), 0, t.c.read(primary.link, primary.base+uint64(a), 8)).txn = t
 }
 
 func (t *Txn) onVersion(e *event) {
@@ -111,11 +110,11 @@ func (t *Txn) prepare() {
 		}
 		switch {
 		case !o.needsValidation():
-		case t.claimIndex.Find(uint64(c.wordOf(o.Addr))) >= 0: // A pin would fail on our own lock.
+		case t.claimIndex.Find(uint64(o.word())) >= 0: // A pin would fail on our own lock.
 			t.lock(Handle(h))
 		default:
 			reads++
-			t.entry.Participants |= c.place(o.Addr).nodes
+			t.entry.Participants |= o.place.nodes
 		}
 	}
 	e := &t.entry
@@ -166,15 +165,15 @@ func (c *Coordinator) overflowFits(e *redo.Entry) error {
 // startRound posts round 2.
 func (t *Txn) startRound() {
 	c, e := t.c, &t.entry
-	for h := range t.objects {
-		if o := &t.objects[h]; o.needsValidation() && !c.canPin(c.wordOf(o.Addr)) {
+	for h := 0; h < len(t.objects) && e.ReadCount > 0; h++ {
+		if o := &t.objects[h]; o.needsValidation() && !c.canPin(o.word()) {
 			t.end(ErrConflict)
 			return
 		}
 	}
-	for h := range t.objects {
+	for h := 0; len(t.pins) < e.ReadCount; h++ {
 		if o := &t.objects[h]; o.needsValidation() {
-			t.pins = append(t.pins, c.pin(c.wordOf(o.Addr)))
+			t.pins = append(t.pins, c.pin(o.word()))
 			t.readVersion(Handle(h))
 		}
 	}
@@ -200,7 +199,7 @@ func (t *Txn) startRound() {
 func (t *Txn) setHideMarks(mark uint16) {
 	for h := range t.objects {
 		if o := &t.objects[h]; o.written && o.size > 0 {
-			primary := t.c.place(o.Addr).copies[0]
+			primary := &o.place.copies[0]
 			t.c.writeValue(primary.link, primary.base+uint64(o.Addr), 8, uint64(layout.NewVersion(o.Stamp(), mark)), false)
 		}
 	}
@@ -272,11 +271,13 @@ func (t *Txn) decide() {
 	// Local successors may have the locks now, since their requests follow the images just posted.
 	for i := range t.claims {
 		cl := &t.claims[i]
-		if cl.writes {
-			cl.word.unfinished++
-			t.written = append(t.written, cl.word)
-		}
-		if !e.Overflow || cl.key != c.overflowKey() {
+		if w := cl.word; cl.writes {
+			w.unfinished++
+			t.written = append(t.written, w)
+			if w.holder, cl.state = nil, unclaimed; w.hasWaiters() {
+				c.review(w, 0)
+			}
+		} else if !e.Overflow || cl.key != c.overflowKey() {
 			c.withdraw(t, cl)
 		}
 	}

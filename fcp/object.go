@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/scratch"
 )
 
 // Handle names an object within a transaction.
@@ -34,6 +35,7 @@ type Object struct {
 	serial                               uint32 // of the one read whose result counts
 	claim                                int32
 	sibling                              Handle
+	place                                *place
 	batch                                uint64 // that last read it
 }
 
@@ -104,25 +106,30 @@ var errBarred = fmt.Errorf("%w: a transaction on it awaits the return of a memor
 func (t *Txn) newObject(a layout.Addr, key uint64) (Handle, *Object) {
 	h := Handle(len(t.objects))
 	t.objectIndex.Add(key)
-	t.objects = append(t.objects, Object{Addr: a})
-	o := &t.objects[h]
-	if p := int(a >> t.c.shift); p >= len(t.c.places) || len(t.c.places[p].copies) == 0 {
-		o.Err = fmt.Errorf("%w: every replica of partition %d is down", ErrUnavailable, p)
+	o := scratch.Extend(&t.objects)
+	*o = Object{}
+	o.Addr = a
+	if p := int(a >> (t.c.shift & 63)); p < len(t.c.places) && len(t.c.places[p].copies) > 0 {
+		o.place = &t.c.places[p]
+	} else {
+		o.Err = errDown(p)
 	}
 	return h, o
 }
 
+func errDown(partition int) error {
+	return fmt.Errorf("%w: every replica of partition %d is down", ErrUnavailable, partition)
+}
+
 func (c *Coordinator) place(a layout.Addr) *place { return &c.places[a>>c.shift] }
 
-func (c *Coordinator) wordOf(a layout.Addr) wordKey {
-	return keyOf(c.place(a).copies[0].link.node, a.LockWord())
-}
+func (o *Object) word() wordKey { return keyOf(o.place.copies[0].link.node, o.Addr.LockWord()) }
 
 func (t *Txn) lock(h Handle) {
 	o := &t.objects[h]
 	o.wantLock, o.reading = true, false
 	o.serial++
-	t.claim(t.c.wordOf(o.Addr), h)
+	t.claim(o.word(), h)
 }
 
 // Depend makes the transaction's outcome rest on the object as it was read: the transaction
@@ -167,7 +174,7 @@ func (t *Txn) Distrust(h Handle) {
 	if o.reading {
 		return
 	}
-	copies := t.c.place(o.Addr).copies
+	copies := o.place.copies
 	for o.replica++; int(o.replica) < len(copies) && !o.repaired; o.replica++ {
 		if !copies[o.replica].building {
 			t.post(h)
@@ -180,7 +187,7 @@ func (t *Txn) Distrust(h Handle) {
 
 func (t *Txn) post(h Handle) {
 	o := &t.objects[h]
-	from := t.c.place(o.Addr).copies[o.replica]
+	from := &o.place.copies[o.replica]
 	t.postAt(h, from.link, from.base+uint64(o.Addr))
 }
 
@@ -190,7 +197,7 @@ func (t *Txn) postAt(h Handle, l *link, remote uint64) {
 	o.reading = true
 	t.pending++
 	t.countRound()
-	t.c.expect(event{kind: objectRead, txn: t, index: int32(h), serial: o.serial, result: t.c.read(l, remote, int(o.size))})
+	t.c.expect(objectRead, int32(h), o.serial, t.c.read(l, remote, int(o.size))).txn = t
 }
 
 func (t *Txn) onRead(e *event, batch uint64) {
@@ -229,7 +236,7 @@ func (t *Txn) accept(h Handle, image layout.Object, batch uint64) {
 		return
 	}
 	if o.replica > 0 {
-		primary := t.c.place(o.Addr).copies[0]
+		primary := o.place.copies[0]
 		t.c.writeBytes(primary.link, primary.base+uint64(o.Addr), image)
 		t.c.counters.Repairs++
 		o.replica, o.repaired = 0, true

@@ -63,7 +63,8 @@ type txnScalars struct {
 // Begin starts a transaction. The images that it reads are put in arena, but only while it is waiting.
 func (c *Coordinator) Begin(arena *scratch.Arena, priority bool, wake func()) *Txn {
 	t := c.spare.Get()
-	t.txnScalars = txnScalars{c: c, arena: arena, wake: wake, slot: len(c.open)}
+	t.txnScalars = txnScalars{}
+	t.c, t.arena, t.wake, t.slot = c, arena, wake, len(c.open)
 	if priority {
 		t.queue = lock.Priority
 	}
@@ -125,10 +126,13 @@ func (t *Txn) recycle() {
 	c.open[t.slot], last.slot = last, t.slot
 	c.open = c.open[:len(c.open)-1]
 
-	t.objects, t.claims, t.deferred = scratch.Trim(t.objects), scratch.Trim(t.claims), scratch.Trim(t.deferred)
+	t.objects = scratch.Trim(t.objects)
 	t.objectIndex.Reset()
-	t.claimIndex.Reset()
-	t.body, t.positions = scratch.TrimBytes(t.body), t.positions[:0]
+	if len(t.claims) > 0 {
+		t.claims, t.deferred = scratch.Trim(t.claims), scratch.Trim(t.deferred)
+		t.claimIndex.Reset()
+		t.body, t.positions = scratch.TrimBytes(t.body), t.positions[:0]
+	}
 	c.spare.Put(t)
 }
 

@@ -42,7 +42,8 @@ type wire struct {
 
 	slabs  []fabric.Buffer
 	blocks []span // free
-	room   span   // what is left of the current batch's last block
+	block  span   // the current batch's last
+	used   int    // bytes of it
 
 	// roundTrip and commitTime are moving averages of the time until a batch lands, and is durable.
 	roundTrip, commitTime time.Duration
@@ -55,6 +56,7 @@ type wire struct {
 type link struct {
 	Link
 	node      int
+	bit       uint64 // 1<<node
 	region    layout.Region
 	requests  []fabric.Request
 	persist   []byte // what the current batch must make durable
@@ -111,23 +113,21 @@ func newWire(a Attachment, counters *Counters) wire {
 	for node, l := range a.Links {
 		if l.Conn != nil {
 			progress := l.Conn.Progress()
-			w.links[node] = &link{Link: l, node: node, region: a.Config.Nodes[node].Region, posted: progress.Completed, sent: progress.Answered}
+			w.links[node] = &link{Link: l, node: node, bit: 1 << node, region: a.Config.Nodes[node].Region, posted: progress.Completed, sent: progress.Answered}
 			w.up = append(w.up, w.links[node])
 		}
 	}
 	return w
 }
 
-// alloc returns n bytes, at most a block, that last until the current batch has landed.
-func (w *wire) alloc(n int) span {
-	size := (n + 7) &^ 7
-	if size > len(w.room.bytes) {
+// alloc returns where in w.block there are n bytes, at most a block, that last until the current batch has landed.
+func (w *wire) alloc(n int) (at int) {
+	if n > len(w.block.bytes)-w.used {
 		w.nextBlock()
 	}
-	s := span{w.room.bytes[:n], w.room.buffer, w.room.offset}
-	w.room.bytes = w.room.bytes[size:]
-	w.room.offset += uint32(size)
-	return s
+	at = w.used
+	w.used += (n + 7) &^ 7
+	return at
 }
 
 func (w *wire) nextBlock() {
@@ -139,13 +139,13 @@ func (w *wire) nextBlock() {
 			w.addBlocks(slab)
 		}
 	}
-	if w.failure != nil { // Nothing will be posted, but the callers need somewhere to write.
-		w.room = span{bytes: make([]byte, blockSize)}
+	if w.used = 0; w.failure != nil { // Nothing will be posted, but the callers need somewhere to write.
+		w.block = span{bytes: make([]byte, blockSize)}
 		return
 	}
 	last := len(w.blocks) - 1
-	w.room, w.blocks = w.blocks[last], w.blocks[:last]
-	w.current.blocks = append(w.current.blocks, w.room)
+	w.block, w.blocks = w.blocks[last], w.blocks[:last]
+	w.current.blocks = append(w.current.blocks, w.block)
 }
 
 func (w *wire) addBlocks(slab fabric.Buffer) {
@@ -174,44 +174,47 @@ func (w *wire) fail(node int, err error) {
 	}
 }
 
-func (w *wire) add(l *link, op fabric.Op, remote uint64, local span, operand uint64) {
-	l.requests = append(l.requests, fabric.Request{
-		Op: op, Remote: remote, Operand: operand, Buffer: local.buffer, Local: local.offset, Length: uint32(len(local.bytes)),
-	})
-	w.touched |= 1 << l.node
+// add queues a request whose local bytes are in w.block.
+func (w *wire) add(l *link, op fabric.Op, remote uint64, at, n int) *fabric.Request {
+	r := scratch.Extend(&l.requests)
+	r.Op, r.Remote, r.Buffer, r.Local, r.Length = op, remote, w.block.buffer, w.block.offset+uint32(at), uint32(n)
+	w.touched |= l.bit
 	w.gathered++
-	w.counters.Bytes += uint64(len(local.bytes))
+	w.counters.Bytes += uint64(n)
+	return r
 }
 
 // read returns where the bytes will be when the current batch has landed.
 func (w *wire) read(l *link, remote uint64, n int) []byte {
-	s := w.alloc(n)
-	w.add(l, fabric.Read, remote, s, 0)
+	at := w.alloc(n)
+	w.add(l, fabric.Read, remote, at, n)
 	l.unflushed = false
-	return s.bytes
+	return w.block.bytes[at : at+n]
 }
 
 func (w *wire) fetchAdd(l *link, remote, addend uint64) []byte {
-	s := w.alloc(8)
-	w.add(l, fabric.FetchAdd, remote, s, addend)
+	at := w.alloc(8)
+	w.add(l, fabric.FetchAdd, remote, at, 8).Operand = addend
 	w.counters.Atomics++
-	return s.bytes
+	return w.block.bytes[at : at+8]
 }
 
-// stage copies at most a block of bytes to where Writes can send them from.
-func (w *wire) stage(data []byte) span {
-	s := w.alloc(len(data))
-	copy(s.bytes, data)
-	return s
+// staged is bytes that Writes can send until the next call that needs registered memory.
+type staged struct{ at, size int }
+
+// stage copies at most a block of bytes to registered memory.
+func (w *wire) stage(data []byte) staged {
+	at := w.alloc(len(data))
+	return staged{at, copy(w.block.bytes[at:], data)}
 }
 
 // write sends staged bytes, durably. They must not change on the node until they are durable,
 // except through a later entry of this worker.
-func (w *wire) write(l *link, remote uint64, s span) {
-	w.add(l, fabric.Write, remote, s, 0)
+func (w *wire) write(l *link, remote uint64, s staged) {
+	w.add(l, fabric.Write, remote, s.at, s.size)
 	l.unflushed = true
 	if l.Sync {
-		l.persist = persist.AppendRange(l.persist, remote, uint64(len(s.bytes)))
+		l.persist = persist.AppendRange(l.persist, remote, uint64(s.size))
 	}
 }
 
@@ -226,17 +229,21 @@ func (w *wire) writeBytes(l *link, remote uint64, data []byte) {
 
 // writeValue sends the low size bytes of value, and makes them durable if asked.
 func (w *wire) writeValue(l *link, remote uint64, size int, value uint64, durably bool) {
-	s := w.alloc(8)
-	binary.LittleEndian.PutUint64(s.bytes, value)
-	s.bytes = s.bytes[:size]
-	w.add(l, fabric.Write, remote, s, 0)
+	at := w.alloc(8)
+	binary.LittleEndian.PutUint64(w.block.bytes[at:], value)
+	w.add(l, fabric.Write, remote, at, size)
 	l.unflushed = true
 	if durably && l.Sync {
 		l.persist = persist.AppendValue(l.persist, remote, size, value)
 	}
 }
 
-func (w *wire) expect(e event) { w.current.events = append(w.current.events, e) }
+// expect adds an event, in which the caller sets the transaction or the word.
+func (w *wire) expect(kind eventKind, index int32, serial uint32, result []byte) *event {
+	e := scratch.Extend(&w.current.events)
+	e.kind, e.index, e.serial, e.result = kind, index, serial, result
+	return e
+}
 
 // post sends the current batch and starts the next.
 func (w *wire) post() {
@@ -259,14 +266,14 @@ func (w *wire) post() {
 	w.landing.Push(b)
 	w.current = w.batches.Get()
 	w.current.number = b.number + 1
-	w.touched, w.gathered, w.room = 0, 0, span{}
+	w.touched, w.gathered, w.block, w.used = 0, 0, span{}, 0
 }
 
 // seal ends a node's part of a batch with what makes its Writes visible and durable.
 func (w *wire) seal(l *link) {
 	for rest := l.persist; len(rest) > 0; l.sent++ {
 		n := min(len(rest), fabric.MaxMessage)
-		w.add(l, fabric.Send, 0, w.stage(rest[:n]), 0)
+		w.add(l, fabric.Send, 0, w.stage(rest[:n]).at, n)
 		rest, l.unflushed = rest[n:], false
 	}
 	l.persist = scratch.TrimBytes(l.persist)

@@ -47,6 +47,8 @@ type wordState struct {
 	since   time.Duration
 	turns   uint32 // grows whenever the lock is seen to change hands
 
+	// sole is the only waiter, while the word's first ticket is in flight. It spares the usual case the queues.
+	sole       waiter
 	holder     *Txn
 	handovers  int // uses of this tenure
 	overtakes  int // local priority grants in a row
@@ -73,15 +75,32 @@ func (w *word) mayReuse() bool { return w.handovers <= maxHandovers || w.seen.Ti
 // objects are read right behind it, in the hope that it is granted at once.
 func (c *Coordinator) enqueue(t *Txn, index int32) {
 	cl := &t.claims[index]
-	w := c.words.get(cl.key)
+	w, isNew := c.words.get(cl.key)
 	cl.word, cl.state, cl.behind = w, waiting, 0
-	w.waiters[t.queue].Push(waiter{t, index})
-	before := c.tickets
-	c.review(w, 0)
-	if c.tickets != before {
-		cl.behind = uint32(c.tickets) | 1<<31
-		t.countRound()
-		t.readClaimed(cl, false)
+	if isNew {
+		w.sole = waiter{t, index}
+		c.take(w, t.queue)
+	} else {
+		w.queueSole()
+		w.waiters[t.queue].Push(waiter{t, index})
+		before := c.tickets
+		if c.review(w, 0); c.tickets == before {
+			return
+		}
+	}
+	cl.behind = c.latestTicket()
+	t.countRound()
+	t.readClaimed(cl, false)
+}
+
+// latestTicket returns a number, never zero, that tells the latest ticket from others in flight.
+func (c *Coordinator) latestTicket() uint32 { return uint32(c.tickets) | 1<<31 }
+
+// queueSole ends the short cut for a word that one transaction had to itself.
+func (w *word) queueSole() {
+	if w.sole.txn != nil {
+		w.waiters[w.sole.txn.queue].Push(w.sole)
+		w.sole.txn = nil
 	}
 }
 
@@ -117,13 +136,17 @@ func (c *Coordinator) take(w *word, q lock.Queue) {
 	c.tickets++
 	w.states[q], w.since = taking, c.now
 	result := c.fetchAdd(c.links[w.key.node()], w.key.offset(), q.Take())
-	c.expect(event{kind: ticketTaken, word: w, index: int32(q), serial: uint32(c.tickets) | 1<<31, result: result})
+	c.expect(ticketTaken, int32(q), c.latestTicket(), result).word = w
 }
 
 func (c *Coordinator) onTicket(e *event) {
 	w, q := e.word, lock.Queue(e.index)
 	w.tickets[q], w.states[q] = lock.Ticket{Queue: q, Saw: lock.Word(e.value())}, queued
-	if !w.owned {
+	if next := w.sole; next.txn != nil && w.tickets[q].Saw.Free() {
+		w.states[q], w.seen, w.owned, w.tenure = granted, w.tickets[q].Issued(), true, 1
+		w.holder, w.handovers, w.sole.txn = next.txn, 1, nil
+		next.txn.onGrant(next.claim, e.serial)
+	} else if w.queueSole(); !w.owned {
 		w.seen = w.tickets[q].Issued()
 		c.claimTurn(w, q)
 		c.review(w, e.serial)
@@ -166,7 +189,7 @@ func (c *Coordinator) look(w *word) {
 		}
 	}
 	result := c.read(c.links[w.key.node()], w.key.offset(), 8)
-	c.expect(event{kind: wordSeen, word: w, index: known, serial: w.tenure, result: result})
+	c.expect(wordSeen, known, w.tenure, result).word = w
 }
 
 func (c *Coordinator) onLook(e *event) {
@@ -224,6 +247,7 @@ func (c *Coordinator) withdraw(t *Txn, cl *claim) {
 	case unclaimed:
 		return
 	case waiting:
+		w.queueSole()
 		w.waiters[t.queue].Delete(func(x waiter) bool { return x.txn == t })
 	case holding:
 		w.holder = nil
@@ -252,7 +276,7 @@ func (c *Coordinator) canPin(key wordKey) bool {
 
 // pin needs canPin. It holds if the word's pinSpoiled is clear when the current batch has landed.
 func (c *Coordinator) pin(key wordKey) pinned {
-	w := c.words.get(key)
+	w, _ := c.words.get(key)
 	if w.owned {
 		w.localPins++
 		c.reuse(w)
@@ -270,7 +294,7 @@ func (c *Coordinator) pin(key wordKey) pinned {
 	}
 	w.pinBatch = c.current.number
 	w.pinLooks++
-	c.expect(event{kind: pinSeen, word: w, result: result})
+	c.expect(pinSeen, 0, 0, result).word = w
 	return pinned{word: w}
 }
 
@@ -292,64 +316,4 @@ func (c *Coordinator) unpin(p pinned) {
 		c.fetchAdd(c.links[w.key.node()], w.key.offset(), lock.Unpin)
 	}
 	c.review(w, 0)
-}
-
-// wordTable finds the words in which the worker has a stake. It is a chained hash table,
-// since a Go map costs several times as much for a key that is added and soon deleted.
-type wordTable struct {
-	chains []*word
-	count  int
-	spare  scratch.Pool[word]
-}
-
-func (t *wordTable) chain(key wordKey) **word {
-	return &t.chains[uint64(key)*0x9E3779B97F4A7C15>>40&uint64(len(t.chains)-1)]
-}
-
-func (t *wordTable) find(key wordKey) *word {
-	if t.count == 0 {
-		return nil
-	}
-	w := *t.chain(key)
-	for w != nil && w.key != key {
-		w = w.next
-	}
-	return w
-}
-
-func (t *wordTable) get(key wordKey) *word {
-	if w := t.find(key); w != nil {
-		return w
-	}
-	if t.count >= len(t.chains)/2 {
-		old := t.chains
-		t.chains = make([]*word, max(512, 4*len(old)))
-		for _, w := range old {
-			for w != nil {
-				next := w.next
-				t.link(w)
-				w = next
-			}
-		}
-	}
-	w := t.spare.Get()
-	w.wordState = wordState{key: key}
-	t.link(w)
-	t.count++
-	return w
-}
-
-func (t *wordTable) link(w *word) {
-	head := t.chain(w.key)
-	w.next, *head = *head, w
-}
-
-func (t *wordTable) remove(w *word) {
-	at := t.chain(w.key)
-	for *at != w {
-		at = &(*at).next
-	}
-	*at = w.next
-	t.count--
-	t.spare.Put(w)
 }

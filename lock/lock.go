@@ -57,6 +57,13 @@ func (w Word) Tickets() int { return w.Out(Normal) + w.Out(Priority) }
 // Pins returns how many pins are in place. The holder may use the lock once it has seen none.
 func (w Word) Pins() int { return int(w >> pinsAt) }
 
+// Free reports whether the word has no ticket and no pin.
+func (w Word) Free() bool {
+	const served = 1<<normalBits - 1 | (1<<priorityBits-1)<<priorityAt
+	taken := w>>normalBits&(1<<normalBits-1) | w>>priorityBits&((1<<priorityBits-1)<<priorityAt)
+	return w&served == taken && w>>turnAt == 0
+}
+
 // Passed reports whether the lock has changed hands since the word was then.
 func (w Word) Passed(then Word) bool {
 	return Normal.served(w) != Normal.served(then) || Priority.served(w) != Priority.served(then)

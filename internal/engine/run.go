@@ -202,7 +202,7 @@ func (w *Worker) commit(r *run) {
 }
 
 func (w *Worker) end(c *Call, err error) {
-	if c.Err, c.run, c.alone = err, nil, false; err == nil {
+	if c.Err, c.run, c.alone, c.hashed = err, nil, false, false; err == nil {
 		w.Stats.Commits++
 		w.Stats.Rounds += uint64(c.Rounds)
 	} else {

@@ -31,6 +31,16 @@ func (t *intents) holder(hash uint64) *run {
 	return nil
 }
 
+// Anticipate may be called a little before Submit, so that the cache misses of several calls overlap.
+func (w *Worker) Anticipate(c *Call) {
+	if c.hashed = !w.paused; c.hashed {
+		for i := range c.Keys {
+			k := &c.Keys[i]
+			k.hash = w.Store.Anticipate(k.Table, k.Key)
+		}
+	}
+}
+
 // Submit starts a call.
 func (w *Worker) Submit(c *Call) {
 	c.Rounds, c.Retries = 0, 0
@@ -49,11 +59,11 @@ func (w *Worker) schedule(c *Call) {
 	// A priority call goes straight to the priority queues, and a single read needs no lock at all.
 	joins := w.intents != nil && !c.alone && !c.Priority && (!c.ReadOnly || len(c.Keys) > 1)
 	var ahead *run
-	for i := range c.Keys {
-		k := &c.Keys[i]
-		if k.hash = w.Store.Hash(k.Table, k.Key); joins && ahead == nil {
-			ahead = w.intents.holder(k.hash)
-		}
+	if !c.hashed {
+		w.Anticipate(c)
+	}
+	for i := 0; i < len(c.Keys) && joins && ahead == nil; i++ {
+		ahead = w.intents.holder(c.Keys[i].hash)
 	}
 	if ahead == nil {
 		r := w.newRun()

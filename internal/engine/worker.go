@@ -48,8 +48,9 @@ type Call struct {
 	Err             error
 	Rounds, Retries int
 
-	run   *run
-	alone bool // it may not share a run
+	run    *run
+	hashed bool
+	alone  bool // it may not share a run
 }
 
 // Txn returns the transaction that the callback works on while it has the turn.
@@ -136,6 +137,7 @@ func (w *Worker) Resume(a fcp.Attachment, verdicts fcp.Verdicts, onFailure func(
 func (w *Worker) Suspend() {
 	if w.attached {
 		w.c.Stop()
+		w.Store.Stop()
 		w.attached = false
 		w.SetTime(w.now)
 	}

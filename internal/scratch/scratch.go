@@ -13,6 +13,18 @@ func Trim[T any](s []T) []T {
 	return s[:0]
 }
 
+// Extend lengthens a slice by one element, which keeps whatever it held. Filling that in place is
+// quicker than append, which builds the element on the stack and then stalls to copy it.
+func Extend[T any](s *[]T) *T {
+	n := len(*s)
+	if n == cap(*s) {
+		var zero T
+		*s = append(*s, zero)
+	}
+	*s = (*s)[:n+1]
+	return &(*s)[n]
+}
+
 // KeptBytes bounds the byte buffers that are kept for reuse.
 const KeptBytes = 256 << 10
 
@@ -25,19 +37,26 @@ func TrimBytes(b []byte) []byte {
 }
 
 // Arena hands out bytes that stay valid until Reset.
-type Arena struct{ chunk []byte }
+type Arena struct {
+	chunk []byte
+	used  int
+}
 
 // Alloc returns n bytes with unspecified contents.
 func (a *Arena) Alloc(n int) []byte {
-	at := len(a.chunk)
-	if at+n > cap(a.chunk) {
-		if n > KeptBytes/2 {
-			return make([]byte, n)
-		}
-		a.chunk, at = make([]byte, 0, min(max(2*cap(a.chunk), 2*n, 512), KeptBytes)), 0
+	if n > len(a.chunk)-a.used {
+		return a.allocInNewChunk(n)
 	}
-	a.chunk = a.chunk[:at+n]
-	return a.chunk[at : at+n : at+n]
+	a.used += n
+	return a.chunk[a.used-n : a.used : a.used]
+}
+
+func (a *Arena) allocInNewChunk(n int) []byte {
+	if n > KeptBytes/2 {
+		return make([]byte, n)
+	}
+	a.chunk, a.used = make([]byte, min(max(2*len(a.chunk), 2*n, 512), KeptBytes)), n
+	return a.chunk[:n:n]
 }
 
 // Copy returns a copy of b.
@@ -48,7 +67,7 @@ func (a *Arena) Copy(b []byte) []byte {
 }
 
 // Reset takes back every byte.
-func (a *Arena) Reset() { a.chunk = a.chunk[:0] }
+func (a *Arena) Reset() { a.used = 0 }
 
 // Index numbers distinct keys from zero, in the order in which they are added.
 type Index struct {
@@ -73,21 +92,24 @@ func (x *Index) Find(key uint64) int {
 
 // Add gives the next number to a key that is not in the index.
 func (x *Index) Add(key uint64) {
-	x.keys = append(x.keys, key)
-	switch n := len(x.keys); {
-	case n <= linearKeys:
-	case 2*n <= len(x.slots):
-		*x.slot(key) = int32(n)
-	default:
-		size := max(128, 4*len(x.slots))
-		if size > cap(x.slots) {
-			x.slots = make([]int32, size)
-		}
-		x.slots = x.slots[:size]
-		clear(x.slots)
-		for i, k := range x.keys {
-			*x.slot(k) = int32(i + 1)
-		}
+	if x.keys = append(x.keys, key); len(x.keys) > linearKeys {
+		x.hashLatest()
+	}
+}
+
+func (x *Index) hashLatest() {
+	if n := len(x.keys); 3*n <= len(x.slots) {
+		*x.slot(x.keys[n-1]) = int32(n)
+		return
+	}
+	size := max(256, 4*len(x.slots))
+	if size > cap(x.slots) {
+		x.slots = make([]int32, size)
+	}
+	x.slots = x.slots[:size]
+	clear(x.slots)
+	for i, k := range x.keys {
+		*x.slot(k) = int32(i + 1)
 	}
 }
 

@@ -24,7 +24,9 @@ const failuresBeforePriority = 3
 
 // Begin starts a transaction in a Txn that is new or has ended.
 func (t *Txn) Begin(s *Store, options Options, wake func()) {
-	t.txnScalars = txnScalars{s: s, seed: s.seed, Options: options, wake: wake}
+	t.txnScalars = txnScalars{}
+	t.s, t.seed, t.Options, t.wake = s, s.seed, options, wake
+	t.beginAttempt()
 }
 
 // End gives up what the transaction holds, and makes the Txn ready for Begin.
@@ -45,12 +47,12 @@ func (t *Txn) Release() {
 	if t.x == nil {
 		return
 	}
-	// A slot that an entry in doubt may fill must never be handed out again.
-	used := t.x.InDoubt()
-	for _, s := range t.reserved {
-		s.settle(used)
+	if len(t.reserved)+len(t.vacated) > 0 {
+		for _, s := range t.reserved {
+			s.settle(t.x.InDoubt()) // A slot that an entry in doubt may fill must never be handed out again.
+		}
+		t.reserved, t.vacated = scratch.Trim(t.reserved), scratch.Trim(t.vacated)
 	}
-	t.reserved, t.vacated = scratch.Trim(t.reserved), scratch.Trim(t.vacated)
 	if t.phase == deciding {
 		t.phase = planning
 		t.s.commitEnded(t.generation)
@@ -91,14 +93,18 @@ func (t *Txn) Deciding() bool { return t.phase == deciding && t.x.InDoubt() }
 // locksReads reports whether the transaction has failed often enough to lock what it only reads.
 func (t *Txn) locksReads() bool { return t.failures > 1 || t.failures == 1 && !t.ReadOnly }
 
+func (t *Txn) beginAttempt() {
+	t.x = t.s.c.Begin(&t.arena, t.Priority || t.failures >= failuresBeforePriority, t.wake)
+	t.generation, t.fetched = t.s.generation, 0
+}
+
 // restart begins an attempt that asks for every key that the last one had.
 func (t *Txn) restart() {
 	t.Release()
-	t.x = t.s.c.Begin(&t.arena, t.Priority || t.failures >= failuresBeforePriority, t.wake)
-	t.generation, t.fetched = t.s.generation, 0
+	t.beginAttempt()
 	for i := range t.entries {
 		e := &t.entries[i]
-		e.plan = plan{}
+		e.plan, e.asked = plan{}, false
 		switch {
 		case e.state != resolved:
 		case e.touched || t.phase == running && len(t.entries) <= 2*MaxTxRecords:
@@ -183,8 +189,10 @@ func (t *Txn) Fetch() bool {
 				left = append(left, i)
 			}
 		}
-		if t.wanted = left; done && len(left) == 0 && !t.x.Waiting() {
+		if t.wanted = left; !t.x.Waiting() && done && len(left) == 0 {
 			return true
+		} else if t.x.Waiting() && len(t.jobs) == 0 {
+			break
 		}
 	}
 	return t.err != nil
@@ -194,8 +202,12 @@ func (t *Txn) Fetch() bool {
 func (t *Txn) Commit() bool {
 	if t.phase == running {
 		t.phase = planning
-		for i := range t.entries {
+		for i := range t.reserved {
+			t.reserved[i].used = false
+		}
+		for i := 0; i < len(t.entries) && t.writes; i++ {
 			if e := &t.entries[i]; e.dirty {
+				e.plan = plan{} // An earlier run may have written a value of another size.
 				if e.lock = true; e.state == idle {
 					t.ask(int32(i))
 				}
@@ -220,7 +232,7 @@ func (t *Txn) Commit() bool {
 		if !t.Fetch() {
 			return false
 		}
-		if t.err == nil && !t.stale && t.planWrites() && t.stageWrites() {
+		if t.err == nil && !t.stale && (!t.writes || t.planWrites() && t.stageWrites()) {
 			t.phase = deciding
 			t.s.committing++
 			t.x.Commit()

@@ -4,6 +4,9 @@ import (
 	"bytes"
 	"encoding/binary"
 	"math/bits"
+	"unsafe"
+
+	"github.com/hdtx/hdtx/internal/hardware"
 )
 
 // addressCache maps a key's hash to 48 bits, within a fixed amount of memory. Its answers are
@@ -50,6 +53,8 @@ func (s *cacheSet) find(hash uint64) int {
 	return -1
 }
 
+func (c *addressCache) prefetch(hash uint64) { hardware.Prefetch(unsafe.Pointer(setFor(c.sets, hash))) }
+
 // get returns zero for a miss.
 func (c *addressCache) get(hash uint64) uint64 {
 	s := setFor(c.sets, hash)
@@ -87,6 +92,7 @@ func (c *addressCache) put(hash, value uint64) {
 	}
 	if c.used++; c.used > 3*len(c.sets) && cacheGrowth*len(c.sets) <= c.maxSets {
 		c.previous, c.sets, c.used = c.sets, make([]cacheSet, cacheGrowth*len(c.sets)), 0
+		hardware.PreferHugePages(c.sets)
 	}
 }
 
@@ -105,6 +111,7 @@ type sealedCache struct {
 	index     addressCache // to a chunk's serial number and an offset
 	chunks    [][]byte
 	serial    uint64 // of the latest chunk
+	oldest    uint64 // that may be used
 	maxChunks uint64
 }
 
@@ -118,11 +125,14 @@ func newSealedCache(bytes int64) sealedCache {
 	return sealedCache{index: newAddressCache(bytes / 3), maxChunks: uint64(max(bytes*2/3/sealedChunkSize, 1))}
 }
 
+// clear makes every chunk too old to be found.
+func (c *sealedCache) clear() { c.oldest = c.serial + 1 }
+
 func (c *sealedCache) chunk(serial uint64) *[]byte { return &c.chunks[(serial-1)%c.maxChunks] }
 
 func (c *sealedCache) get(table uint32, hash uint64, key []byte) (value []byte, present, hit bool) {
 	at := c.index.get(hash)
-	if at == 0 || c.serial-at>>16 >= c.maxChunks {
+	if at == 0 || at>>16 < c.oldest || c.serial-at>>16 >= c.maxChunks {
 		return nil, false, false
 	}
 	b := (*c.chunk(at >> 16))[uint16(at):]
@@ -141,7 +151,7 @@ func (c *sealedCache) put(table uint32, hash uint64, key, value []byte, present 
 	if size > sealedChunkSize/2 {
 		return
 	}
-	if c.serial == 0 || len(*c.chunk(c.serial))+size > sealedChunkSize {
+	if c.serial < max(c.oldest, 1) || len(*c.chunk(c.serial))+size > sealedChunkSize {
 		if c.serial++; c.serial <= c.maxChunks {
 			c.chunks = append(c.chunks, nil)
 		}

@@ -176,10 +176,10 @@ func (c *checker) part(d description, page layout.Addr, from int) (*part, error)
 	}
 	for _, r := range p.records {
 		c.reach(r.at)
-		for i := 0; i < r.extentCount() && r.err == nil; i++ {
-			c.reach(r.extent(i))
+		for i := 0; i < r.extents.count() && r.err == nil; i++ {
+			c.reach(r.extents.at(i))
 		}
-		if r.err == nil && r.extentCount() > 0 {
+		if r.err == nil && r.extents.count() > 0 {
 			r.err = c.extents(r, x.Object(r.handle).Stamp())
 		}
 		if damaged(r.err) {
@@ -199,9 +199,9 @@ func (c *checker) part(d description, page layout.Addr, from int) (*part, error)
 func (c *checker) extents(r indexed, stamp uint64) error {
 	x := c.begin()
 	defer x.Close()
-	handles := make([]fcp.Handle, r.extentCount())
+	handles := make([]fcp.Handle, r.extents.count())
 	for i := range handles {
-		handles[i] = x.Read(r.extent(i).addr(), layout.MaxObject, false)
+		handles[i] = x.Read(r.extents.at(i).addr(), layout.MaxObject, false)
 	}
 	for first := true; first || x.Waiting(); first = false {
 		if err := c.wait(x, handles...); err != nil {

@@ -80,6 +80,13 @@ func putRef(b []byte, r ref) {
 	binary.LittleEndian.PutUint16(b[4:], uint16(r>>32))
 }
 
+// refs is a stored list of refs.
+type refs []byte
+
+func (l refs) count() int       { return len(l) / refSize }
+func (l refs) at(i int) ref     { return getRef(l[i*refSize:]) }
+func (l refs) set(i int, r ref) { putRef(l[i*refSize:], r) }
+
 // kind is the top three bits of an object's tag. The other thirteen hold a number.
 type kind uint16
 

@@ -35,6 +35,7 @@ func (t *Txn) resolve(e *entry) bool {
 		return err != nil && t.conclude(e, false, 0, err)
 	}
 	immutable := ts.status == sealed && t.evict == 0
+	e.immutable = immutable
 	if immutable {
 		if e.lock {
 			return t.conclude(e, false, 0, e.table.errorf(ErrSealed))
@@ -61,16 +62,26 @@ func (t *Txn) lookUp(e *entry, ts *tableState, immutable bool) bool {
 	}
 	var r record
 	if e.ref != 0 {
-		h, o := t.readSlot(e.ref, locked)
+		if !e.asked || locked && !x.Object(e.record).Locked() {
+			e.record, _ = t.readSlot(e.ref, locked)
+			e.asked = true
+		}
+		o := x.Object(e.record)
 		if o.Err == nil && !o.Ready() {
 			return false
 		}
 		if o.Err == nil && r.parse(o) && r.table == ts.id && bytes.Equal(r.key, e.key) {
-			return t.found(e, h, &r, immutable)
+			return t.found(e, e.record, &r, immutable)
 		}
 		t.s.addresses.forget(e.hash)
-		e.ref = 0
+		e.ref, e.asked = 0, false
 	}
+	return t.lookUpInIndex(e, ts, locked, immutable)
+}
+
+func (t *Txn) lookUpInIndex(e *entry, ts *tableState, locked, immutable bool) bool {
+	x := t.x
+	var r record
 
 	// A write with no known address is most likely an insert, whose locks can be taken in this round.
 	inserting := e.dirty && t.phase == planning
@@ -153,15 +164,15 @@ func (t *Txn) found(e *entry, h fcp.Handle, r *record, immutable bool) bool {
 	} else {
 		t.x.Depend(h)
 	}
-	e.record, e.value, e.deletes, e.ref = h, value, 0, newRef(e.ref.addr(), r.class)
+	e.record, e.value, e.deletes, e.ref, e.large = h, value, 0, newRef(e.ref.addr(), r.class), len(r.extents) > 0
 	return t.conclude(e, true, stamp, nil)
 }
 
 // gather returns a large value, or nil if it has not all arrived.
 func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
-	pieces, stamp := make([][]byte, 0, r.extentCount()+1), t.x.Object(head).Stamp()
-	for i := 0; i < r.extentCount() && t.err == nil; i++ {
-		h, o := t.readSlot(r.extent(i), false)
+	pieces, stamp := make([][]byte, 0, r.extents.count()+1), t.x.Object(head).Stamp()
+	for i := 0; i < r.extents.count() && t.err == nil; i++ {
+		h, o := t.readSlot(r.extents.at(i), false)
 		if o.Err != nil {
 			return nil, o.Err
 		} else if !o.Ready() {
@@ -173,7 +184,7 @@ func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
 			doubtPair(t.x, head, h)
 		}
 	}
-	if len(pieces) < r.extentCount() {
+	if len(pieces) < r.extents.count() {
 		return nil, nil
 	}
 	return bytes.Join(append(pieces, r.tail), nil), nil

@@ -79,8 +79,8 @@ func (k *Task) reclaimSome(table uint32, page layout.Addr) (done bool, err error
 			continue // A corrupt record must not keep the whole table.
 		}
 		doomed, freed = append(doomed, r.handle), append(freed, r.at)
-		for i := range r.extentCount() {
-			doomed, freed = append(doomed, x.Lock(r.extent(i).addr())), append(freed, r.extent(i))
+		for i := range r.extents.count() {
+			doomed, freed = append(doomed, x.Lock(r.extents.at(i).addr())), append(freed, r.extents.at(i))
 		}
 	}
 	if done = emptied == len(handles); done {

@@ -27,7 +27,7 @@ type record struct {
 	class   class
 	table   uint32
 	key     []byte
-	extents []byte // refs
+	extents refs
 	tail    []byte
 }
 
@@ -60,9 +60,6 @@ func (r *record) parseImage(image layout.Object) bool {
 	}
 	return r.class.valid()
 }
-
-func (r *record) extentCount() int { return len(r.extents) / refSize }
-func (r *record) extent(i int) ref { return getRef(r.extents[i*refSize:]) }
 
 // shapeOf returns the size of the record for a key and value, and how many extents go with it.
 func shapeOf(table uint32, keySize, valueSize int) (size, extents int) {

@@ -125,7 +125,7 @@ func (t *Txn) scanBucket(sc *scan, ts *tableState, from Cursor) (ready bool, err
 		e := &t.entries[i]
 		t.stale = t.stale || sc.observed && !e.observed && !e.dirty
 		if e.state != resolved {
-			e.ref = slot
+			e.ref, e.asked = slot, false
 		}
 		if !e.dirty {
 			t.need(i, false)

@@ -42,11 +42,12 @@ type Hooks struct {
 
 // Store is one worker's caches, free lists and background tasks.
 type Store struct {
-	hooks  Hooks
-	c      *fcp.Coordinator
-	seed   layout.Seed
-	random *rand.Rand
-	now    time.Duration
+	hooks   Hooks
+	c       *fcp.Coordinator
+	seed    layout.Seed
+	random  *rand.Rand
+	now     time.Duration
+	stopped bool
 
 	// generation counts the times that what was known of tables has been dropped.
 	generation uint64
@@ -77,11 +78,18 @@ func New(cacheBytes int64, hooks Hooks) *Store {
 func (s *Store) Start(c *fcp.Coordinator) {
 	s.c, s.seed = c, c.Config().Seed
 	s.random = rand.New(rand.NewPCG(c.Session(), c.Config().Epoch))
-	s.pool = newAllocator(s)
+	s.pool, s.stopped = newAllocator(s), false
+	s.sealed.clear() // Recovery may have applied the last writes to a table just sealed.
 	s.forgetTables()
 }
 
-// Refresh drops what the store knows of tables, and calls done once no commit rests on it.
+// Stop notes that the epoch has ended for this worker. Recovery settles its commits before anybody goes on.
+func (s *Store) Stop() {
+	s.stopped = true
+	s.reportRefreshed()
+}
+
+// Refresh drops what the store knows of tables, and calls done once no commit of a running epoch rests on it.
 func (s *Store) Refresh(done func()) {
 	s.forgetTables()
 	s.refreshed = append(s.refreshed, done)
@@ -110,7 +118,7 @@ func (s *Store) commitEnded(generation uint64) {
 }
 
 func (s *Store) reportRefreshed() {
-	if s.committingEarlier == 0 {
+	if s.committingEarlier == 0 || s.stopped {
 		for _, done := range s.refreshed {
 			done()
 		}

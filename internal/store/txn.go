@@ -48,14 +48,17 @@ type txnScalars struct {
 	stale    bool
 	err      error
 	records  int
-	written  int // bytes
+	written  int  // bytes
+	writes   bool // some entry may be dirty
 	undoable bool
+	latest   int32 // the entry that it used last
 
 	// Of the worker's side.
 	x          *fcp.Txn
 	generation uint64
 	phase      phase
 	failures   int
+	indexes    bool // the plan changes some bucket
 	rounds     int
 	fetched    int // bytes, by x
 
@@ -87,6 +90,9 @@ type entry struct {
 
 	// What was found.
 	present             bool
+	asked               bool // record is the handle of ref in this attempt
+	immutable           bool
+	large               bool // it has extents
 	hinted              bool // the address cache has been asked
 	ref                 ref
 	record              fcp.Handle
@@ -97,6 +103,10 @@ type entry struct {
 
 	change
 	plan
+}
+
+func (e *entry) is(table *Table, key []byte) bool {
+	return e.table.ID == table.ID && bytes.Equal(e.key, key)
 }
 
 // change is what the callback wrote.
@@ -129,21 +139,25 @@ func CheckSizes(key, value []byte) error {
 // ErrTooManyRecords is the error for a transaction past MaxTxRecords.
 var ErrTooManyRecords = fmt.Errorf("%w: the limit is %d records in a transaction", fcp.ErrTooLarge, MaxTxRecords)
 
-// Hash returns the number by which the transaction tells keys apart.
-func (s *Store) Hash(table *Table, key []byte) uint64 { return hashKey(s.seed, table.ID, key) }
+// Anticipate returns the hash that Declare wants, and starts to fetch the key's cached address from memory.
+func (s *Store) Anticipate(table *Table, key []byte) (hash uint64) {
+	hash = hashKey(s.seed, table.ID, key)
+	s.addresses.prefetch(hash)
+	return hash
+}
 
 // find returns the key's entry, which it adds if need be.
 func (t *Txn) find(table *Table, key []byte, hash uint64) int32 {
 	number := hash
 	for i := t.index.Find(number); i >= 0; i = t.index.Find(number) {
-		if e := &t.entries[i]; e.table.ID == table.ID && bytes.Equal(e.key, key) {
+		if t.entries[i].is(table, key) {
 			return int32(i)
 		}
 		number++
 	}
 	t.index.Add(number)
-	t.entries = append(t.entries, entry{})
-	e := &t.entries[len(t.entries)-1]
+	e := scratch.Extend(&t.entries)
+	*e = entry{}
 	e.table, e.key, e.hash, e.blind = table, t.arena.Copy(key), hash, true
 	return int32(len(t.entries) - 1)
 }
@@ -156,8 +170,17 @@ func (t *Txn) use(table *Table, key []byte) (int32, error) {
 	if len(key) > MaxKeySize {
 		return 0, t.Fail(CheckSizes(key, nil))
 	}
-	i := t.find(table, key, hashKey(t.seed, table.ID, key))
-	if len(t.scans) > 0 {
+	i := t.latest
+	if i >= int32(len(t.entries)) || !t.entries[i].is(table, key) {
+		// Callbacks tend to go through their keys in order, which spares most of them a hash.
+		if i++; i >= int32(len(t.entries)) {
+			i = 0
+		}
+		if len(t.entries) == 0 || !t.entries[i].is(table, key) {
+			i = t.find(table, key, hashKey(t.seed, table.ID, key))
+		}
+	}
+	if t.latest = i; len(t.scans) > 0 {
 		t.noteScannedAbsence(&t.entries[i])
 	}
 	return i, t.touch(&t.entries[i])
@@ -274,21 +297,19 @@ func (t *Txn) write(table *Table, key, value []byte, deleted bool) error {
 	if t.undoable {
 		t.undo = append(t.undo, undone{i, e.change})
 	}
-	t.setChange(e, change{true, deleted, e.wasPut || !deleted, value})
-	if t.written > MaxTxBytes {
+	if t.written += len(key) + len(value) - e.writtenBytes(); t.written > MaxTxBytes {
 		return t.Fail(tooLarge("what the transaction writes", t.written, MaxTxBytes))
 	}
-	e.pending = t.arena.Copy(value)
+	e.dirty, e.deleted, e.wasPut, e.pending = true, deleted, e.wasPut || !deleted, t.arena.Copy(value)
+	t.writes = true
 	return nil
 }
 
-func (t *Txn) setChange(e *entry, c change) {
-	if e.dirty {
-		t.written -= len(e.key) + len(e.pending)
+func (e *entry) writtenBytes() int {
+	if !e.dirty {
+		return 0
 	}
-	if e.change = c; e.dirty {
-		t.written += len(e.key) + len(e.pending)
-	}
+	return len(e.key) + len(e.pending)
 }
 
 // Mark starts a part of the transaction that Undo can take back.
@@ -297,7 +318,10 @@ func (t *Txn) Mark() { t.undoable, t.undo = true, t.undo[:0] }
 // Undo takes back the writes since Mark.
 func (t *Txn) Undo() {
 	for i := len(t.undo) - 1; i >= 0; i-- {
-		t.setChange(&t.entries[t.undo[i].entry], t.undo[i].change)
+		e := &t.entries[t.undo[i].entry]
+		t.written -= e.writtenBytes()
+		e.change = t.undo[i].change
+		t.written += e.writtenBytes()
 	}
 	t.undo = t.undo[:0]
 }
@@ -310,9 +334,11 @@ func (t *Txn) Rollback() {
 			e.state = idle
 		}
 	}
-	t.wanted = slices.DeleteFunc(t.wanted, func(i int32) bool { return t.entries[i].state == idle })
-	t.scans = slices.DeleteFunc(t.scans, func(sc scan) bool { return !sc.observed })
-	t.written, t.newTable, t.err = 0, 0, nil
+	if len(t.wanted)+len(t.scans) > 0 {
+		t.wanted = slices.DeleteFunc(t.wanted, func(i int32) bool { return t.entries[i].state == idle })
+		t.scans = slices.DeleteFunc(t.scans, func(sc scan) bool { return !sc.observed })
+	}
+	t.written, t.writes, t.newTable, t.err = 0, false, 0, nil
 }
 
 // Version identifies the state of a key, absence included.

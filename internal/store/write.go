@@ -14,8 +14,8 @@ type plan struct {
 	moves   bool  // to slot
 	slot    int32 // in Txn.reserved, counted from 1; it may be a guess that is not used
 	bucket  fcp.Handle
-	indexed bool   // bucket changes too
-	extents []byte // refs, for a large value
+	indexed bool // bucket changes too
+	extents refs // of a large value
 }
 
 // edit is the new payload of a bucket.
@@ -44,13 +44,13 @@ func (t *Txn) guessSlot(e *entry) {
 func (t *Txn) planWrites() bool {
 	ready := true
 	var lacking []int
+	t.indexes = false
 	for i := range t.entries {
 		e := &t.entries[i]
 		if !e.dirty {
 			continue
 		}
-		ts := t.s.state(e.table.ID)
-		if t.err = e.err; t.err == nil && ts.status == sealed && t.evict == 0 {
+		if t.err = e.err; t.err == nil && e.immutable {
 			t.err = e.table.errorf(ErrSealed)
 		}
 		if t.err != nil {
@@ -61,7 +61,8 @@ func (t *Txn) planWrites() bool {
 		}
 		if e.indexed {
 			var b bucket
-			if e.bucket, b, t.err = t.locate(ts, position(e.hash), true); t.err != nil {
+			t.indexes = true
+			if e.bucket, b, t.err = t.locate(t.s.state(e.table.ID), position(e.hash), true); t.err != nil {
 				return false
 			} else if b == nil {
 				ready = false
@@ -96,6 +97,16 @@ func (t *Txn) awaitSlots(lacking []int) {
 	t.await(t.s.pool.demand(lacking))
 }
 
+// extentsOf returns the extents of the record that was found.
+func (t *Txn) extentsOf(e *entry) refs {
+	if !e.present || !e.large {
+		return nil
+	}
+	var r record
+	r.parse(t.x.Object(e.record))
+	return r.extents
+}
+
 func (t *Txn) planEntry(e *entry, lacking *[]int) {
 	reserve := func(c class) int32 {
 		number := t.reserve(c)
@@ -108,13 +119,12 @@ func (t *Txn) planEntry(e *entry, lacking *[]int) {
 		return number
 	}
 	e.planned = true
-	var old record
-	if e.present {
-		old.parse(t.x.Object(e.record))
+	if e.present && !t.x.Object(e.record).Locked() {
 		t.x.Lock(e.ref.addr())
-		for i := range old.extentCount() {
-			t.x.Lock(old.extent(i).addr())
-		}
+	}
+	old := t.extentsOf(e)
+	for i := range old.count() {
+		t.x.Lock(old.at(i).addr())
 	}
 	if e.deleted {
 		e.indexed = e.present || e.wasPut
@@ -137,26 +147,19 @@ func (t *Txn) planEntry(e *entry, lacking *[]int) {
 		e.extents = t.arena.Alloc(extents * refSize)
 	}
 	for i := range extents {
-		if i < old.extentCount() && old.extent(i).addr().Page() != t.evict {
-			putRef(e.extents[i*refSize:], old.extent(i))
+		if i < old.count() && old.at(i).addr().Page() != t.evict {
+			e.extents.set(i, old.at(i))
 		} else if number := reserve(extentClass); number != 0 {
 			t.reserved[number-1].used = true
-			putRef(e.extents[i*refSize:], t.reserved[number-1].ref)
+			e.extents.set(i, t.reserved[number-1].ref)
 		}
 	}
 }
 
 // stageWrites hands every write to the fcp transaction. If a bucket is full, it waits for a split instead.
 func (t *Txn) stageWrites() bool {
-	if !t.anyDirty() {
-		return true
-	}
-	if t.err = t.x.LockError(); t.err != nil || !t.editBuckets() {
+	if t.err = t.x.LockError(); t.err != nil || t.indexes && !t.stageBuckets() {
 		return false
-	}
-	for _, b := range t.edits {
-		_, depth := splitTag(t.x.Object(b.handle).Image)
-		t.s.rewrite(t.x, b.handle, kindBucket.tag(depth), b.payload)
 	}
 	for i := range t.entries {
 		if e := &t.entries[i]; e.dirty {
@@ -174,17 +177,8 @@ func (t *Txn) stageWrites() bool {
 	return true
 }
 
-func (t *Txn) anyDirty() bool {
-	for i := range t.entries {
-		if t.entries[i].dirty {
-			return true
-		}
-	}
-	return false
-}
-
-// editBuckets changes the index entries of keys that are there, and then adds the new ones.
-func (t *Txn) editBuckets() bool {
+// stageBuckets changes the index entries of keys that are there, and then adds the new ones.
+func (t *Txn) stageBuckets() bool {
 	t.edits = scratch.Trim(t.edits)
 	t.editsBy.Reset()
 	adding := false
@@ -211,7 +205,14 @@ func (t *Txn) editBuckets() bool {
 			t.await(t.s.splitJob(e.table.ID, t.s.state(e.table.ID).find(at)))
 		}
 	}
-	return len(t.jobs) == 0
+	if len(t.jobs) > 0 {
+		return false
+	}
+	for _, b := range t.edits {
+		_, depth := splitTag(t.x.Object(b.handle).Image)
+		t.s.rewrite(t.x, b.handle, kindBucket.tag(depth), b.payload)
+	}
+	return true
 }
 
 func (t *Txn) edit(e *entry) *bucket {
@@ -239,16 +240,14 @@ func (t *Txn) free(r ref) {
 }
 
 func (t *Txn) stageEntry(e *entry) {
-	var old record
+	old := t.extentsOf(e)
 	h, at, stamp := e.record, e.ref, nextStamp(e.stamp)
-	if e.present {
-		old.parse(t.x.Object(h))
-	} else {
+	if !e.present {
 		stamp = t.s.freshStamp()
 	}
-	for i := range old.extentCount() {
-		if i*refSize >= len(e.extents) || getRef(e.extents[i*refSize:]) != old.extent(i) {
-			t.free(old.extent(i))
+	for i := range old.count() {
+		if i >= e.extents.count() || e.extents.at(i) != old.at(i) {
+			t.free(old.at(i))
 		}
 	}
 	if e.present && (e.deleted || e.moves) {
@@ -264,6 +263,9 @@ func (t *Txn) stageEntry(e *entry) {
 	}
 	var room [1 + binary.MaxVarintLen32]byte
 	prefix := binary.AppendUvarint(append(room[:0], byte(at.class())), uint64(e.table.ID))
+	if size, _ := shapeOf(e.table.ID, len(e.key), len(e.pending)); size > at.class().size() {
+		panic("store: a record is larger than its slot")
+	}
 	if len(e.extents) == 0 {
 		if t.evict != 0 {
 			stamp = e.stamp // Nobody who watches the key need know that it moved.
@@ -271,10 +273,10 @@ func (t *Txn) stageEntry(e *entry) {
 		t.x.Write(h, stamp, kindRecord.tag(len(e.key)), prefix, e.key, e.pending)
 		return
 	}
-	rest, count, owner := e.pending, len(e.extents)/refSize, extentHeader(e.table.ID, e.hash)
+	rest, count, owner := e.pending, e.extents.count(), extentHeader(e.table.ID, e.hash)
 	for i := range count {
 		n := min(len(rest), extentCapacity)
-		t.x.Write(t.x.Lock(getRef(e.extents[i*refSize:]).addr()), stamp, kindExtent.tag(i), owner[:], rest[:n])
+		t.x.Write(t.x.Lock(e.extents.at(i).addr()), stamp, kindExtent.tag(i), owner[:], rest[:n])
 		rest = rest[n:]
 	}
 	t.x.Write(h, stamp, kindLarge.tag(len(e.key)), prefix, e.key, binary.LittleEndian.AppendUint16(nil, uint16(count)), e.extents, rest)
