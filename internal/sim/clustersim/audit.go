@@ -13,7 +13,9 @@ import (
 
 // audit waits for the cluster to heal, and checks what the run has left behind.
 func (w *world) audit(p *process) {
-	p.await(w.healed)
+	p.await(w.quiet)
+	w.checkLocks()
+	w.checkReplicas() // Before more writes can cover a difference.
 	whole := []operation{{action: scan, table: w.main, end: store.End}}
 	for _, key := range w.main.keys[:w.shape.hotKeys] {
 		whole = append(whole, operation{action: get, table: w.main, key: key})
@@ -22,15 +24,36 @@ func (w *world) audit(p *process) {
 		whole = append(whole, operation{action: scan, table: w.side, end: store.End})
 	}
 	w.demand(p, w.anyWorker(), whole...)
+	write := put
+	if w.shape.tight {
+		write = remove
+	}
 	for _, c := range w.compute {
 		for _, k := range c.workers {
 			key := pick(w.random, w.main.keys...)
-			w.demand(p, k, operation{action: getForUpdate, table: w.main, key: key}, operation{action: put, table: w.main, key: key, size: w.shape.sizes[0]})
+			w.demand(p, k, operation{action: getForUpdate, table: w.main, key: key}, operation{action: write, table: w.main, key: key})
 		}
+	}
+	if w.shape.checkStore {
+		w.checkStore(p)
 	}
 	p.await(w.quiet)
 	w.checkLocks()
-	w.checkReplicas()
+}
+
+// checkStore runs the product's own check, which finds objects that no index leads to.
+func (w *world) checkStore(p *process) {
+	var report store.Report
+	w.must(p.task(func(task *store.Task) (err error) {
+		if err = task.ReclaimDropped(); err == nil {
+			report, err = task.Check()
+		}
+		return err
+	}))
+	if findings := slices.Concat(report.Problems, report.Repaired); len(findings) > 0 {
+		w.failf("the store's check found: %q", findings)
+	}
+	w.events["store checked"]++
 }
 
 // demand runs a transaction that has to commit.

@@ -26,6 +26,8 @@ type call struct {
 	patience time.Duration // until it is cancelled, if not zero
 	// afar is set if the callback stands for one on its own goroutine, which reaches the worker by mail.
 	afar bool
+	// fickle is set if the callback does something else each time that it runs.
+	fickle bool
 
 	// Of the latest run of the callback. It yields a time to think, or zero to fetch.
 	resume   func() (time.Duration, bool)
@@ -47,6 +49,9 @@ func (c *call) submit(k *worker, done func(error)) {
 		w.network.After(c.patience, cancel)
 	}
 	k.calls = append(k.calls, c)
+	if w.chance(0.5) {
+		k.post(func() { k.engine.Anticipate(&c.Call) })
+	}
 	k.post(func() { k.engine.Submit(&c.Call) })
 }
 
@@ -55,6 +60,9 @@ func (c *call) take(step engine.Step) {
 	case engine.Start:
 		if c.Shared() {
 			c.w.events["call shared a run"]++
+		}
+		if c.fickle && c.resume != nil {
+			c.program = c.w.newProgram(c.ReadOnly)
 		}
 		c.returned, c.record.Ops = false, nil
 		c.resume, c.stop = iter.Pull(func(yield func(time.Duration) bool) {
@@ -107,7 +115,7 @@ func (c *call) callback(t *store.Txn) (err error) {
 			err = c.get(t, op)
 		case put:
 			c.w.values++
-			err = t.Put(op.table.Table, op.key, makeValue(c.w.values, op.size))
+			err = t.Put(op.table.Table, op.key, makeValue(c.w.values, pick(c.w.random, c.w.shape.sizes...)))
 			c.record.Put(op.table.Name, string(op.key), fmt.Sprint(c.w.values))
 		case remove:
 			err = t.Delete(op.table.Table, op.key)
@@ -157,6 +165,9 @@ func (c *call) scan(t *store.Txn, op operation) error {
 		}
 		at = next
 	}
+	if len(pairs) > bucketCapacity && c.w.shape.buckets == 1 {
+		c.w.events["index split"]++
+	}
 	c.record.Scan(op.table.Name, pairs)
 	return nil
 }
@@ -179,6 +190,8 @@ func (c *call) end(err error) {
 			record.Ops = record.Ops[:first]
 		}
 		record.Outcome = history.Committed
+	case errors.Is(err, store.ErrFull) && w.shape.tight:
+		w.events["pool full"]++
 	case !c.excused(err):
 		w.failf("%v failed: %w", record, err)
 	case (errors.Is(err, errCrashed) || errors.Is(err, fcp.ErrUnknownOutcome)) && c.returned && c.result == nil:
@@ -190,7 +203,7 @@ func (c *call) end(err error) {
 		w.tracef("%s: %v: %v", c.k.c.id, record, err)
 	}
 	if err == nil && slices.ContainsFunc(record.Ops, writes) {
-		w.springAmbush(c.k)
+		w.springAmbush(c)
 	}
 	c.done(err)
 }

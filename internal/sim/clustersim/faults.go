@@ -1,6 +1,7 @@
 package clustersim
 
 import (
+	"bytes"
 	"slices"
 	"time"
 )
@@ -13,7 +14,7 @@ type nemesis struct {
 	fuse    int    // steps until the next
 	during  string // what the fuse was shortened for
 	outages int    // faults that have yet to end
-	ambush  bool   // the next worker that answers a writer is struck before it posts again
+	ambush  bool   // a worker that answers a writer is to be struck before it posts again
 }
 
 func (w *world) startFaults() {
@@ -66,7 +67,7 @@ func (w *world) downtime() time.Duration { return w.between(failureTimeout/8, 30
 // strike injects one fault, which involves c if it involves a compute node.
 func (w *world) strike(c *computeNode) {
 	m := pick(w.random, w.memory...)
-	switch w.random.IntN(18) {
+	switch w.random.IntN(21) {
 	case 0, 1:
 		w.crashCompute(c)
 	case 2, 3:
@@ -100,29 +101,59 @@ func (w *world) strike(c *computeNode) {
 		d := w.between(20*time.Microsecond, failureTimeout/2)
 		w.cut(c, m, 2*d)
 		w.outage(d, func() { w.crashCompute(c) })
+	case 15:
+		w.note("the fabric loses requests and completions")
+		faults := w.shape.liberties
+		faults.Break, faults.LoseCompletion = 0.01, 0.01
+		w.network.SetFaults(faults)
+		w.outage(w.between(50*time.Microsecond, failureTimeout), func() { w.network.SetFaults(w.shape.liberties) })
+	case 16:
+		w.restartCompute(c)
 	default:
 		w.ambush = true
 	}
 }
 
-// springAmbush freezes a worker that has answered a writer and not yet finished its entry.
-func (w *world) springAmbush(k *worker) {
+// springAmbush stops the entry of a call that has just been acknowledged from being finished, on all nodes or on
+// all but one. Meanwhile another compute node writes what the call only read. Then something else goes wrong.
+func (w *world) springAmbush(victim *call) {
 	if !w.ambush {
 		return
 	}
+	read := slices.IndexFunc(victim.operations, func(op operation) bool {
+		return op.action == get && op.table == w.main && !slices.ContainsFunc(victim.operations, func(other operation) bool {
+			return other.action != get && bytes.Equal(other.key, op.key)
+		})
+	})
+	if (read < 0 || victim.Retries > 0) && w.chance(0.9) {
+		return
+	}
 	w.ambush = false
-	w.note("a worker freezes after an answer", k.c.id)
-	d := w.between(20*time.Microsecond, failureTimeout/2)
-	if w.chance(0.5) {
-		k.pause(d + w.downtime())
-	} else {
-		w.cut(k.c, pick(w.random, w.memory...), d+w.downtime())
+	c, ahead := victim.k.c, pick(w.random, w.memory...)
+	w.note("a worker stalls after an answer", c.id, ahead.Addr)
+	if other := w.compute[(slices.Index(w.compute, c)+1)%len(w.compute)]; read >= 0 && !other.crashed {
+		rival := &call{w: w, program: program{operations: []operation{{action: put, table: w.main, key: victim.operations[read].key}}}}
+		w.working++
+		rival.submit(other.workers[0], func(error) { w.working-- })
+	}
+	d, frozen := w.between(100*time.Microsecond, failureTimeout/2), w.chance(0.3)
+	if frozen {
+		victim.k.pause(d + w.downtime())
+	}
+	for _, m := range w.memory {
+		if m != ahead && !frozen {
+			w.cut(c, m, d+w.downtime())
+		}
 	}
 	w.outage(d, func() {
-		if w.chance(0.5) {
-			w.crashCompute(k.c)
+		if w.chance(0.7) {
+			w.crashCompute(c)
 		}
-		w.strike(k.c)
+		if frozen {
+			w.strike(c)
+		} else {
+			w.crashMemory(ahead)
+		}
 	})
 }
 
@@ -141,6 +172,17 @@ func (w *world) crashCompute(c *computeNode) {
 		w.outage(w.between(time.Microsecond, 2*failureTimeout), c.channels[m].hangUp)
 	}
 	w.outage(w.downtime(), func() { w.compute[slices.Index(w.compute, c)] = w.startCompute(len(c.workers)) })
+}
+
+// restartCompute closes a compute node as DB.Close does, which needs no epoch change if it is quick enough.
+func (w *world) restartCompute(c *computeNode) {
+	if c.crashed || c.closing {
+		return
+	}
+	c.closing = true
+	w.note("a compute node closes", c.id)
+	w.outage(10*failureTimeout, func() { w.crashCompute(c) })
+	w.spawn(c, c.drain)
 }
 
 // crashMemory kills a node. It loses its data if it has no disk, and now and then if it has, but never a last copy.

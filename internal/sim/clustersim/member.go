@@ -46,6 +46,7 @@ type computeNode struct {
 
 	// Faults.
 	crashed          bool
+	closing, drained bool
 	cutUntil         map[*memoryNode]time.Duration
 	registryCutUntil time.Duration
 	suspicious       bool        // it begins an epoch for no reason,
@@ -119,7 +120,7 @@ func (c *computeNode) onWorkers(do func(i int, k *worker)) {
 
 func (c *computeNode) steer(p *process) {
 	w := c.w
-	for {
+	for !c.drained {
 		state, barrier := w.state, w.barrier
 		c.poked = false
 		if err := c.step(); err != nil {
@@ -131,6 +132,46 @@ func (c *computeNode) steer(p *process) {
 		p.wait(p.bell, failureTimeout, func() bool { return c.poked || w.state != state || w.barrier != barrier })
 		p.sleep(w.between(time.Microsecond, failureTimeout/2))
 	}
+	c.leave()
+}
+
+// drain ends the workers' work, and has the node leave if they then hold nothing.
+func (c *computeNode) drain(p *process) {
+	retired := 0
+	for _, k := range c.workers {
+		k.post(func() {
+			if k.engine.Close(); k.engine.Coordinator() == nil {
+				return
+			}
+			k.engine.Store.Retire(func(err error) {
+				if err == nil {
+					retired++
+				}
+			})
+		})
+	}
+	p.await(func() bool {
+		return retired == len(c.workers) && !slices.ContainsFunc(c.workers, func(k *worker) bool { return !k.engine.Quiet() })
+	})
+	c.drained, c.poked = true, true
+}
+
+// leave gives the rings back, so that the others notice nothing.
+func (c *computeNode) leave() {
+	s := c.session
+	if c.abandon(); s == nil || s.broken {
+		return
+	}
+	for _, node := range s.access.Nodes {
+		if node != nil && node.Detach(context.Background(), s.config.Epoch) != nil {
+			return
+		}
+	}
+	c.w.note("a compute node has left cleanly", c.id)
+	c.w.outage(0, func() {
+		c.w.crashCompute(c)
+		c.leaseEnd, c.fenced = 0, true
+	})
 }
 
 func (c *computeNode) step() error {

@@ -11,8 +11,8 @@ import (
 	"github.com/hdtx/hdtx/internal/sim"
 )
 
-// allBuckets is how many buckets a segment of an index has.
-const allBuckets = 255
+// A segment of an index has allBuckets buckets, and splits when one has more than bucketCapacity keys.
+const allBuckets, bucketCapacity = 255, 22
 
 // shape is what a seed fixes for a whole run. Each run turns up only some of the knobs,
 // since a mix of everything makes every rare interleaving rarer.
@@ -20,6 +20,7 @@ type shape struct {
 	memoryNodes, replicas int
 	durability            persist.Durability
 	pool                  uint64
+	tight                 bool  // there are more sizes of value than the pool has pages for
 	workers               []int // of each compute node
 	noScheduler           bool
 	linger, maxStall      time.Duration
@@ -35,8 +36,10 @@ type shape struct {
 
 	// Probabilities for each transaction.
 	declared, readOnly, scans, deletes, slow, cancelled float64
+	crossed                                             float64 // it reads one key and writes another, which is how write skew begins
 
-	faults int
+	faults     int
+	checkStore bool // at the end; it locks every page, which costs more than the rest of a run
 }
 
 func newShape(r *rand.Rand, failures bool) shape {
@@ -58,7 +61,7 @@ func newShape(r *rand.Rand, failures bool) shape {
 		sideTable: r.IntN(8) == 0,
 
 		declared: pick(r, 0, 0.3, 0.9), readOnly: pick(r, 0.1, 0.3), scans: pick(r, 0, 0.03, 0.1),
-		deletes: pick(r, 0, 0, 0.1, 0.3), slow: pick(r, 0, 0, 0.03), cancelled: pick(r, 0, 0.05),
+		deletes: pick(r, 0, 0, 0.1, 0.3), slow: pick(r, 0, 0, 0.03), cancelled: pick(r, 0, 0.05), crossed: pick(r, 0, 0.2, 0.95),
 	}
 	s.replicas = min(pick(r, 1, 2, 2, 2, placement.MaxReplicas), s.memoryNodes)
 	s.liberties.Stall = pick(r, 0.002, 0.02, 0.05)
@@ -69,10 +72,17 @@ func newShape(r *rand.Rand, failures bool) shape {
 		s.sizes, s.transactions, s.workers = []int{200, 12_000, 40_000}, 50, []int{1, 1}
 	case 3:
 		s.sizes, s.transactions = []int{16, 200, 200, 200, 200, 20_000, redo.MaxInlineBody}, 30
+	case 4:
+		s.tight, s.pool, s.sideTable, s.memoryNodes = true, layout.MinData, false, s.replicas
+		s.hotKeys, s.sizes = 12, []int{30_000}
+		for size := valueHeader; size < 4000; size += max(size/6, 8) {
+			s.sizes = append(s.sizes, size)
+		}
 	}
 	if s.buckets == allBuckets {
 		s.scans /= 5
 	}
+	s.checkStore = r.IntN(16) == 0 || failures && (s.coldKeys > 0 || s.sideTable)
 	if failures {
 		s.faults = 1 + r.IntN(6)
 	}

@@ -82,7 +82,7 @@ func (p *process) task(work func(*store.Task) error) error {
 	var k *worker
 	p.await(func() bool {
 		k = w.anyWorker()
-		return k != nil && k.c.session != nil
+		return k != nil && k.c.session != nil && !k.c.closing
 	})
 	result, done := errCrashed, false
 	k.post(func() { k.engine.Store.Go(work, func(err error) { result, done = err, true }) })

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"strconv"
 	"time"
 
@@ -46,12 +47,11 @@ type operation struct {
 	action
 	table *table
 	key   []byte
-	size  int           // of a put
 	end   store.Cursor  // of a scan
 	time  time.Duration // to think
 }
 
-// program is what a callback does, each time that it runs.
+// program is what a callback does.
 type program struct {
 	operations []operation
 	rollBack   bool
@@ -74,7 +74,8 @@ func (p *process) persist(work func(*store.Task) error) {
 
 // excused reports whether the run's faults can explain an error.
 func (w *world) excused(err error) bool {
-	return w.shape.faults > 0 && (errors.Is(err, errCrashed) || errors.Is(err, fcp.ErrUnavailable) || errors.Is(err, fcp.ErrUnknownOutcome))
+	return w.shape.faults > 0 && slices.ContainsFunc([]error{errCrashed, engine.ErrClosed, fcp.ErrUnavailable, fcp.ErrUnknownOutcome},
+		func(cause error) bool { return errors.Is(err, cause) })
 }
 
 // createTable makes a table, and picks keys that fall in the first buckets of its index.
@@ -94,7 +95,7 @@ func (w *world) createTable(p *process, name string, keys int) *table {
 	})
 	for n, key := int64(0), []byte("k"); len(t.keys) < keys; n++ {
 		key = strconv.AppendInt(key[:1], n, 36)
-		if uint32(k.engine.Store.Hash(t.Table, key))>>24 < uint32(w.shape.buckets) {
+		if uint32(k.engine.Store.Anticipate(t.Table, key))>>24 < uint32(w.shape.buckets) {
 			t.keys = append(t.keys, bytes.Clone(key))
 		}
 	}
@@ -124,10 +125,14 @@ func (w *world) serve(k *worker) {
 		w.network.After(failureTimeout/4, func() { w.serve(nil) })
 	default:
 		w.issued++
-		w.newCall().submit(k, func(err error) {
+		c, isolated := w.newCall(), w.now() < k.c.registryCutUntil
+		if isolated { // A lone read can succeed on a node that the others have dropped.
+			c = &call{w: w, program: program{operations: []operation{{action: get, table: w.main, key: pick(w.random, w.main.keys...)}}}}
+		}
+		c.submit(k, func(err error) {
 			rest := w.between(100*time.Nanosecond, 20*time.Microsecond)
-			if errors.Is(err, fcp.ErrUnavailable) {
-				rest = w.between(failureTimeout/4, 4*failureTimeout)
+			if isolated || errors.Is(err, fcp.ErrUnavailable) {
+				rest = w.between(failureTimeout/8, 2*failureTimeout)
 			}
 			w.network.After(rest, func() { w.serve(k) })
 		})
@@ -159,14 +164,35 @@ func (w *world) runSideTable(p *process) {
 }
 
 func (w *world) newCall() *call {
-	s := &w.shape
-	c := &call{w: w, afar: w.chance(0.3)}
-	c.ReadOnly, c.Priority, c.rollBack = w.chance(s.readOnly), w.chance(0.1), w.chance(0.08)
+	c := &call{w: w, afar: w.chance(0.3), fickle: w.chance(0.3)}
+	c.ReadOnly, c.Priority = w.chance(w.shape.readOnly), w.chance(0.1)
+	if c.program = w.newProgram(c.ReadOnly); w.chance(w.shape.declared) {
+		for _, op := range c.operations {
+			if op.key != nil && w.chance(0.9) {
+				c.Keys = append(c.Keys, engine.Key{Table: op.table.Table, Key: op.key, Write: op.action != get})
+			}
+		}
+	}
+	if w.chance(w.shape.cancelled) {
+		c.patience = w.between(time.Microsecond, 2*time.Millisecond)
+	}
+	return c
+}
+
+func (w *world) newProgram(readOnly bool) program {
+	s, p := &w.shape, program{rollBack: w.chance(0.08)}
 	add := func(a action, t *table, key []byte) {
 		if a == put && w.chance(s.deletes) {
 			a = remove
 		}
-		c.operations = append(c.operations, operation{action: a, table: t, key: key, size: pick(w.random, s.sizes...), end: store.Cursor(s.buckets) << 32})
+		p.operations = append(p.operations, operation{action: a, table: t, key: key, end: store.Cursor(s.buckets) << 32})
+	}
+	if !readOnly && w.chance(s.crossed) {
+		order := w.random.Perm(s.hotKeys)
+		add(get, w.main, w.main.keys[order[0]])
+		add(getForUpdate, w.main, w.main.keys[order[1]])
+		add(put, w.main, w.main.keys[order[1]])
+		return p
 	}
 	for left := 1 + w.random.IntN(3); left > 0; left-- {
 		t, key := w.main, w.main.keys[w.random.IntN(s.hotKeys)]
@@ -179,7 +205,7 @@ func (w *world) newCall() *call {
 			add(scan, t, nil)
 		}
 		switch n := w.random.IntN(10); {
-		case c.ReadOnly, left > 1 && n < 6:
+		case readOnly, left > 1 && n < 6:
 			add(get, t, key)
 		case n%3 == 0:
 			add(put, t, key)
@@ -188,23 +214,13 @@ func (w *world) newCall() *call {
 			add(put, t, key)
 		}
 		if w.chance(s.slow) {
-			c.operations = append(c.operations, operation{action: think, time: w.between(10*time.Microsecond, 80*time.Millisecond)})
+			p.operations = append(p.operations, operation{action: think, time: w.between(10*time.Microsecond, 80*time.Millisecond)})
 		}
 	}
-	for s.coldKeys > 0 && !c.ReadOnly && w.chance(0.55) {
+	for s.coldKeys > 0 && !readOnly && w.chance(0.55) {
 		add(put, w.main, pick(w.random, w.main.keys...))
 	}
-	if w.chance(s.declared) {
-		for _, op := range c.operations {
-			if op.key != nil && w.chance(0.9) {
-				c.Keys = append(c.Keys, engine.Key{Table: op.table.Table, Key: op.key, Write: op.action != get})
-			}
-		}
-	}
-	if w.chance(s.cancelled) {
-		c.patience = w.between(time.Microsecond, 2*time.Millisecond)
-	}
-	return c
+	return p
 }
 
 // A value is a number that no other has, its own length, and words that follow from both.
