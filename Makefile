@@ -1,9 +1,11 @@
 GOLANGCI_LINT_VERSION := v2.16.0
 TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hdtx
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+NFPM_VERSION := v2.43.4
+NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
 SHELL_SCRIPTS = $(shell grep -rlIE '^.!/(usr/)?bin/(env )?(ba)?sh' --exclude-dir=.git --exclude-dir=bin --exclude-dir=dist --exclude='*.md' --exclude='*.go' .)
 
-.PHONY: demo build test test-verbs lint chaos clean
+.PHONY: demo build package test test-verbs lint chaos clean
 
 # SmallBank on an embedded cluster. Needs only Go.
 demo:
@@ -13,6 +15,10 @@ demo:
 build:
 	scripts/install-deps build
 	CGO_ENABLED=1 go build -tags verbs -o bin/hdtx ./cmd/hdtx
+
+# A .deb and a tarball, in dist/.
+package: build $(NFPM)
+	scripts/package $(NFPM)
 
 test:
 	scripts/install-deps test
@@ -39,3 +45,6 @@ clean:
 
 $(GOLANGCI_LINT):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+$(NFPM):
+	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)

@@ -77,7 +77,7 @@ Without --etcd, bench starts memory nodes of its own and throws them away afterw
 			if err != nil {
 				return usageErrorf("--%w", err)
 			}
-			return f.runAndReport(cmd, a.log, workload)
+			return f.runAndReport(cmd, a.quietLog(cmd), workload)
 		}
 		cmd.AddCommand(sub)
 	}
@@ -85,9 +85,6 @@ Without --etcd, bench starts memory nodes of its own and throws them away afterw
 }
 
 func (f *benchFlags) runAndReport(cmd *cobra.Command, log *zap.Logger, workload bench.Workload) error {
-	if !cmd.Flags().Changed("log-level") {
-		log = log.WithOptions(zap.IncreaseLevel(zap.WarnLevel)) // The report is all that a good run prints.
-	}
 	bar := newProgress(cmd.ErrOrStderr())
 	f.config.Progress = bar.show
 	report, err := f.run(cmd, log, workload)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/metrics"
 	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/memnode"
 )
@@ -27,6 +28,7 @@ const listeningPrefix = "listening on "
 
 type memnodeFlags struct {
 	etcd       *etcdFlags
+	monitor    *monitor
 	node       memnode.Options
 	listen     memnode.ListenOptions
 	size       int64
@@ -45,7 +47,7 @@ cluster finds it, and then prints its address. Any address but loopback needs --
 		Args: cobra.NoArgs,
 	}
 	flags := cmd.Flags()
-	f := &memnodeFlags{etcd: addEtcdFlags(flags)}
+	f := &memnodeFlags{etcd: addEtcdFlags(flags), monitor: addMetricsFlags(flags)}
 	flags.StringVar(&f.node.Dir, "dir", "", "`directory` of the node's files; optional with --durability memory")
 	sizeFlag(flags, &f.size, "size", 0, "size of the pool (default: what --dir has, or 1GiB)")
 	choiceFlag(flags, &f.node.Durability, "durability", persist.Disk, "what a commit survives", durabilities...)
@@ -80,6 +82,10 @@ func (f *memnodeFlags) run(ctx context.Context, stdout io.Writer, log *zap.Logge
 	if err := f.validate(); err != nil {
 		return err
 	}
+	if err := f.monitor.listen(f.etcd, log); err != nil {
+		return err
+	}
+	defer f.monitor.close()
 	f.node.Size, f.node.Logger = uint64(f.size), log
 	node, err := memnode.Open(f.node)
 	if err != nil {
@@ -89,6 +95,7 @@ func (f *memnodeFlags) run(ctx context.Context, stdout io.Writer, log *zap.Logge
 	if err := node.Listen(f.listen); err != nil {
 		return err
 	}
+	f.monitor.start(func(context.Context) error { return node.Err() }, metrics.MemoryNode(node))
 	if f.etcd.given() {
 		withdraw, err := announce(ctx, f.etcd, cluster.Registration{Addr: node.Addr(), Info: node.Info()}, log)
 		if err != nil {

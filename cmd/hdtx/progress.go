@@ -16,8 +16,13 @@ type progress struct {
 	stage string
 }
 
+func isTerminal(w io.Writer) bool {
+	file, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
+}
+
 func newProgress(to io.Writer) *progress {
-	if file, ok := to.(*os.File); !ok || !term.IsTerminal(int(file.Fd())) {
+	if !isTerminal(to) {
 		return &progress{}
 	}
 	return &progress{bar: progressbar.NewOptions(progressSteps,

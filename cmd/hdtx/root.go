@@ -87,3 +87,11 @@ func newLogger(to io.Writer, level zapcore.Level, format string) *zap.Logger {
 	}
 	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(to)), level))
 }
+
+// quietLog is for a command whose report is all that a good run prints, unless --log-level asks for more.
+func (a *app) quietLog(cmd *cobra.Command) *zap.Logger {
+	if cmd.Flags().Changed("log-level") {
+		return a.log
+	}
+	return a.log.WithOptions(zap.IncreaseLevel(zap.WarnLevel))
+}

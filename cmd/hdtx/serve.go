@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/metrics"
 	"github.com/hdtx/hdtx/internal/resp"
 )
 
@@ -19,6 +20,7 @@ func init() { register(newServeCommand) }
 
 type serveFlags struct {
 	store                           *storeFlags
+	monitor                         *monitor
 	listen, passwordFile            string
 	certFile, keyFile, clientCAFile string
 	maxClients                      int
@@ -35,7 +37,7 @@ MULTI and WATCH. It keeps no data of its own, so a cluster may have any number o
 		Args: cobra.NoArgs,
 	}
 	flags := cmd.Flags()
-	f := &serveFlags{store: addStoreFlags(flags)}
+	f := &serveFlags{store: addStoreFlags(flags), monitor: addMetricsFlags(flags)}
 	flags.StringVar(&f.listen, "listen", "127.0.0.1:6379", "`address` for clients; any but loopback needs --password-file")
 	flags.StringVar(&f.passwordFile, "password-file", "", "`file` that holds the password for AUTH")
 	flags.StringVar(&f.certFile, "tls-cert", "", "PEM `file` of the server's certificate, which turns TLS on")
@@ -66,12 +68,20 @@ func (f *serveFlags) serve(ctx context.Context, log *zap.Logger) error {
 		return err
 	}
 	defer server.Close()
+	if err := f.monitor.listen(f.store.etcd, log); err != nil {
+		return err
+	}
+	defer f.monitor.close()
 	db, err := compute.Open(ctx, options)
 	if err != nil {
 		return err
 	}
 	var reporter sync.WaitGroup
 	err = server.Serve(ctx, db, func() {
+		f.monitor.start(func(ctx context.Context) error {
+			_, err := db.Tables(ctx) // A transaction, which needs an epoch and the catalog.
+			return err
+		}, metrics.ComputeNode(db), metrics.Clients(server.Clients, f.maxClients))
 		log.Info("serving the Redis protocol", zap.Stringer("listen", server.Addr()), zap.Bool("tls", config.TLS != nil))
 		// A server that cannot admit clients is stuck in the count too, and stops feeding the watchdog.
 		stopping := notifyReady(log, func() { server.Clients() })

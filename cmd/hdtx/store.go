@@ -1,10 +1,17 @@
 package main
 
 import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/placement"
 )
@@ -59,4 +66,29 @@ func (f *storeFlags) options(log *zap.Logger) (compute.Options, error) {
 	o.DisableScheduler, o.Logger = !f.scheduler, log
 	o.Secret, err = readSecret("secret-file", f.secretFile)
 	return o, err
+}
+
+// use opens the store for a command that runs once, and closes it after work. Only if create is set may it be a new one.
+func (f *storeFlags) use(ctx context.Context, log *zap.Logger, create bool, work func(*compute.DB) error) error {
+	if f.set.Dir == "" && !f.etcd.given() {
+		return usageErrorf("give --dir or --etcd")
+	}
+	options, err := f.options(log)
+	if err != nil {
+		return err
+	}
+	if f.etcd.given() {
+		_, err = f.etcd.state(ctx)
+	} else if _, statErr := os.Stat(filepath.Join(options.Dir, cluster.StateFile)); statErr != nil && !create {
+		err = usageErrorf("--dir %s holds no store: %w", options.Dir, statErr)
+	}
+	if err != nil {
+		return err
+	}
+	options.Workers = cmp.Or(options.Workers, 1)
+	db, err := compute.Open(ctx, options)
+	if err != nil {
+		return err
+	}
+	return errors.Join(work(db), db.Close())
 }

@@ -1,0 +1,91 @@
+// Package doctor examines a host and a cluster, and changes neither.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/hdtx/hdtx/internal/cluster"
+	"github.com/hdtx/hdtx/internal/control"
+)
+
+// Level says how much a finding matters.
+type Level string
+
+// The levels. A warning is about something that the given settings do not need, or that only costs speed.
+const (
+	OK      Level = "ok"
+	Warning Level = "warn"
+	Failure Level = "FAIL"
+)
+
+// Finding is the result of one check.
+type Finding struct {
+	Check  string `json:"check"`
+	Level  Level  `json:"level"`
+	Detail string `json:"detail"`
+	// Fix is what to run, unless all is well or Detail says it.
+	Fix string `json:"fix,omitempty"`
+}
+
+// Cluster checks a cluster's state, and the way from this host to each memory node.
+func Cluster(ctx context.Context, view *cluster.View, secret string) []Finding {
+	nodes := memoryNodes(view)
+	findings := make([]Finding, 1+len(nodes))
+	findings[0] = checkState(view)
+	var probes sync.WaitGroup
+	for i, n := range nodes {
+		probes.Go(func() { findings[1+i] = checkNode(ctx, n.Addr, secret) })
+	}
+	probes.Wait()
+	return findings
+}
+
+const startNode = "systemctl start hdtx-memnode@NAME, and if that fails, journalctl -u 'hdtx-memnode@*'"
+
+func checkState(view *cluster.View) Finding {
+	switch {
+	case view.State == nil && len(view.Nodes) == 0:
+		return Finding{"cluster", Warning, "no memory node has registered", "on each server: " + startNode}
+	case view.State == nil:
+		return Finding{"cluster", Warning, "not formed yet", "hdtx init"}
+	}
+	config := view.State.Config
+	switch health := config.Health(); {
+	case health.Unavailable > 0:
+		return Finding{"cluster", Failure, fmt.Sprintf("%d partitions are unavailable", health.Unavailable), "on each server that is down: " + startNode}
+	case health.Degraded > 0:
+		return Finding{"cluster", Warning, fmt.Sprintf("%d partitions lack a replica", health.Degraded), "hdtx status; copies are rebuilt while a compute node runs"}
+	}
+	return Finding{"cluster", OK, fmt.Sprintf("epoch %d, fabric %s, replicas %d", config.Epoch, view.State.Fabric, config.Replicas), ""}
+}
+
+func checkNode(ctx context.Context, addr, secret string) Finding {
+	name := "node " + addr
+	p, err := dial(ctx, addr, secret)
+	if errors.Is(err, control.ErrSecret) {
+		return Finding{name, Failure, err.Error(), "copy that server's /etc/hdtx/secret here, and give it as --secret-file"}
+	} else if err != nil {
+		_, port, _ := net.SplitHostPort(addr)
+		return Finding{name, Failure, err.Error(), fmt.Sprintf("on that server: %s; and let TCP port %s through its firewall", startNode, port)}
+	}
+	defer p.close()
+	if err = p.attach(ctx); err == nil {
+		_, err = p.read(ctx, 0, 8)
+	}
+	switch {
+	case errors.Is(err, control.ErrDirty) || errors.Is(err, control.ErrStale):
+		return Finding{name, Warning, "it answers, but its memory cannot be tried until a compute node has begun an epoch", "systemctl start hdtx-serve"}
+	case err != nil && p.info.Fabric == "verbs":
+		host, _, _ := net.SplitHostPort(p.info.DataAddr)
+		return Finding{name, Failure, err.Error(), fmt.Sprintf("run `rping -s` there and `rping -c -C 1 -a %s` here; RoCE needs UDP port 4791 open and the same MTU all the way", host)}
+	case err != nil:
+		return Finding{name, Failure, err.Error(), "on that server: journalctl -u 'hdtx-memnode@*'"}
+	case p.info.Fabric == "verbs": // Connecting has tried an atomic.
+		return Finding{name, OK, "read over verbs; atomics work and are little-endian", ""}
+	}
+	return Finding{name, OK, "read over " + p.info.Fabric, ""}
+}
