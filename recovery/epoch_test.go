@@ -195,16 +195,17 @@ var scenarios = map[string]func(*rig){
 		e.has(fcp.Committed)
 		r.expect(stamps{a: 2, b: 1, c: 1})
 	},
-	"a late verdict reaches a copy on a node that was no participant": func(r *rig) {
+	"a held object stays with the rings that have its write": func(r *rig) {
 		r.recover(0, 1, 2)
 		r.recover(0, 1, 2, 3) // Node 3 is empty now, and c is only on node 2.
-		e := r.worker().log(nil, stamps{a: 1, c: 1})
-		r.recover(1, 3)
+		r.worker().log(nil, stamps{a: 1, c: 1}).finish(2)
+		r.rebuild(1, 3) // This epoch plans a copy of a on node 3 before it finds the entry.
 		r.rebuild(1, 3)
-		if _, moved := r.state().Config.Partitions[0].On(3); !moved || has(e.Participants, 3) {
-			r.t.Fatal("the scenario did not put a copy on a bystander")
-		}
-		r.recover(1, 2, 3)
+		r.recover(3)
+		r.recover(2)
+		r.rebuild(0, 2)
+		r.recover(0)
+		r.recover(0, 1, 3) // Had a moved to node 3 and c to node 0, no ring with the entry would count any more.
 		r.expect(stamps{a: 1, c: 1})
 	},
 	"the rings of a node that starts afresh do not count": func(r *rig) {
@@ -270,15 +271,12 @@ func TestRecoveryCanStopAnywhere(t *testing.T) {
 
 func TestLateVerdictSurvivesAStopAndALostPartition(t *testing.T) {
 	interrupt(t, persist.Memory, func(r *rig) (placement.Change, func()) {
-		r.recover(0, 1, 2)
-		r.recover(0, 1, 2, 3)
 		r.worker().log(nil, stamps{a: 1, c: 1})
-		r.recover(1, 3)
-		r.rebuild(1, 3)
-		return r.changeTo(1, 2, 3), func() {
-			r.recover(3) // It has a copy of a, but not the entry.
+		r.recover(0, 1)
+		return r.changeTo(0, 1, 2), func() {
+			r.recover(0)
 			r.recover(2)
-			r.recover(2, 3)
+			r.recover(0, 2)
 			r.expect(stamps{a: 1, c: 1})
 		}
 	})

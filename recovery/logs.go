@@ -122,13 +122,13 @@ func (l *logs) find(id cluster.EntryID) *entry {
 }
 
 // readBody fetches and checks the body of an entry that is still open. An overflow log
-// cannot have been reused on a node where the entry is pending, nor anywhere while it is unsettled.
+// cannot have been reused on a node where the entry is pending.
 func (l *logs) readBody(w *wire, e *entry) (err error) {
-	if e.pending == 0 && e.late == nil {
+	if e.pending == 0 {
 		return nil
 	}
 	if e.redo.Overflow {
-		if e.redo.Body, err = l.readOverflow(w, bits.TrailingZeros64(cmp.Or(e.pending, e.finished)), e.redo.BodySize); err != nil {
+		if e.redo.Body, err = l.readOverflow(w, bits.TrailingZeros64(e.pending), e.redo.BodySize); err != nil {
 			return err
 		}
 	}
@@ -208,22 +208,11 @@ func (l *logs) secureContents(w *wire, r *ring, e redo.Entry) (err error) {
 	return nil
 }
 
-// owes reports whether a node's current copy still lacks a committed entry's write to a.
-//
-// Where an entry is pending, no epoch has been active since it was written. A late entry has
-// lived through epochs in which copies may have moved, but what it holds has not been written.
-func (e *entry) owes(node int, a layout.Addr) bool {
-	if e.late == nil {
-		return has(e.pending, node)
-	}
-	_, held := slices.BinarySearch(e.late.Held, a)
-	return held && !has(e.finished, node)
-}
-
 // apply carries out the verdicts, and then marks the entries so that they are never replayed.
+// On a node where an entry is pending, nothing has been written over its objects.
 func (l *logs) apply(w *wire) error {
 	for _, e := range l.entries {
-		if e.verdict != fcp.Committed || e.redo.Body == nil {
+		if e.verdict != fcp.Committed || e.pending == 0 {
 			continue
 		}
 		for a, image := range e.redo.Writes() {
@@ -232,7 +221,7 @@ func (l *logs) apply(w *wire) error {
 				continue
 			}
 			for _, of := range l.config.Partitions[partition].Copies {
-				if !of.Building && e.owes(of.Node, a) {
+				if !of.Building && has(e.pending, of.Node) {
 					w.write(of.Node, l.config.Offset(of)+offset, image)
 				}
 			}

@@ -146,7 +146,7 @@ func (j *judge) validate(e *entry, a layout.Addr, read uint64) fcp.Verdict {
 			return fcp.Aborted
 		case w.by.verdict == fcp.Unknown:
 			known = false // Both may have been acknowledged.
-		case w.by.owes(primary, a):
+		case has(w.by.pending, primary):
 			stamp = w.stamp
 		}
 	}

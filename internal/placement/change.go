@@ -33,8 +33,9 @@ func (c *Config) Next(change Change) *Config {
 			next.Nodes[n].Addr, next.Nodes[n].Region = change.Up[at].Addr, change.Up[at].Region
 		}
 	}
+	anchored := c.anchored()
 	for index, p := range c.Partitions {
-		next.Partitions = append(next.Partitions, next.survivors(p, slices.Contains(change.Filled, index)))
+		next.Partitions = append(next.Partitions, next.survivors(p, slices.Contains(change.Filled, index) && !anchored[index]))
 	}
 	// A node leaves, or starts afresh, only if an earlier epoch took its last copy.
 	held := c.Copies()
@@ -53,10 +54,21 @@ func (c *Config) Next(change Change) *Config {
 		}
 	}
 	if change.Rearrange {
-		newPlanner(next, next.mask(change.Draining)).rearrange()
+		newPlanner(next, next.mask(change.Draining), anchored).rearrange()
 	}
 	next.spreadPrimaries()
 	return next
+}
+
+// anchored returns the partitions with held or pinned objects. They get no new copy,
+// since its node would lack the log entry that those objects wait for.
+func (c *Config) anchored() map[int]bool {
+	anchored := map[int]bool{}
+	for _, a := range slices.Concat(c.Held, c.Pinned) {
+		index, _ := c.PartitionOf(a)
+		anchored[index] = true
+	}
+	return anchored
 }
 
 // survivors returns the copies of p that are current in c.

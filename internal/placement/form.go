@@ -39,7 +39,7 @@ func Form(nodes []Node, replicas int, seed layout.Seed) (*Config, error) {
 	for c.PartitionSize < maxPartitionSize && 2*c.PartitionSize <= smallest.Region.Data && c.room(c.frames(0)) > MaxPartitions/2 {
 		c.PartitionSize *= 2
 	}
-	newPlanner(c, 0).grow()
+	newPlanner(c, 0, nil).grow()
 	c.spreadPrimaries()
 	return c, nil
 }

@@ -15,6 +15,7 @@ const (
 type planner struct {
 	*Config
 	draining uint64
+	anchored map[int]bool
 	frames   []int    // zero for a node that takes no copy
 	taken    [][]bool // by node and frame
 	free     []int
@@ -24,8 +25,8 @@ type planner struct {
 	budget   int
 }
 
-func newPlanner(c *Config, draining uint64) *planner {
-	p := &planner{Config: c, draining: draining, frames: c.frames(draining), load: c.Copies()}
+func newPlanner(c *Config, draining uint64, anchored map[int]bool) *planner {
+	p := &planner{Config: c, draining: draining, anchored: anchored, frames: c.frames(draining), load: c.Copies()}
 	p.budget = min(maxBuildCopies, int(maxBuildBytes/c.PartitionSize))
 	p.target = max(len(c.Partitions), c.room(p.frames))
 	p.share = shares(p.frames, p.target, c.Replicas)
@@ -76,7 +77,7 @@ func (p *planner) rearrange() {
 
 func (p *planner) movable(index int) bool {
 	_, building := p.Partitions[index].Building()
-	return p.Available(index) && !building
+	return p.Available(index) && !building && !p.anchored[index]
 }
 
 func (p *planner) holds(node, index int) bool {

@@ -32,7 +32,7 @@ var mutants = []mutant{
 	{"write skew", "Healthy", "fcp/word.go",
 		"w.pinSpoiled = true", "w.pinSpoiled = !PLANTED", anomaly},
 	{"reordered backup", "Healthy", "fcp/commit.go",
-		"if cl.writes {", "if cl.writes && !PLANTED {", "replicas differ|damaged on copy"},
+		"t.claims[o.claim].writes = true, true", "t.claims[o.claim].writes = true, !PLANTED", "replicas differ|damaged on copy"},
 	{"torn read", "Healthy", "fcp/object.go",
 		"case live && seed.Intact(o.Addr, image):", "case live && (PLANTED || seed.Intact(o.Addr, image)):", "damaged value|" + anomaly},
 	{"no pins", "Failures", "fcp/word.go",
