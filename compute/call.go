@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"time"
 
 	"github.com/hdtx/hdtx/internal/engine"
 	"github.com/hdtx/hdtx/internal/scratch"
@@ -15,8 +16,14 @@ import (
 type TxOption uint8
 
 // Priority puts a transaction ahead of normal ones in the queue for each lock. Normal ones
-// do not starve, and one that keeps failing gets priority by itself.
+// do not starve, and a transaction gets priority by itself if it keeps failing, or starts
+// within 10 ms of its context's deadline.
 const Priority TxOption = 1
+
+func urgent(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ok && time.Until(deadline) < 10*time.Millisecond
+}
 
 // Update runs fn in a transaction, on the caller's goroutine, and commits if fn returns nil.
 // An error or a panic in fn rolls the transaction back and is passed on.
@@ -64,7 +71,7 @@ func (db *DB) Submit(ctx context.Context, job *Job) {
 	if c.db != db {
 		c.init(db)
 	}
-	c.job, c.Ctx, c.Options, c.Keys = job, ctx, store.Options{ReadOnly: job.ReadOnly, Priority: job.Priority}, c.Keys[:0]
+	c.job, c.Ctx, c.Options, c.Keys = job, ctx, store.Options{ReadOnly: job.ReadOnly, Priority: job.Priority || urgent(ctx)}, c.Keys[:0]
 	err := c.declare(job)
 	if err == nil && !c.worker.post(message{call: c, kind: submit}) {
 		err = ErrClosed
@@ -144,7 +151,7 @@ func (db *DB) transact(ctx context.Context, fn func(*Tx) error, readOnly bool, o
 		c = new(call)
 		c.init(db)
 	}
-	c.Ctx, c.Options = ctx, store.Options{ReadOnly: readOnly}
+	c.Ctx, c.Options = ctx, store.Options{ReadOnly: readOnly, Priority: urgent(ctx)}
 	for _, option := range options {
 		c.Priority = c.Priority || option == Priority
 	}
