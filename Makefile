@@ -5,7 +5,7 @@ NFPM_VERSION := v2.43.4
 NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
 SHELL_SCRIPTS = $(shell grep -rlIE '^.!/(usr/)?bin/(env )?(ba)?sh' --exclude-dir=.git --exclude-dir=bin --exclude-dir=dist --exclude='*.md' --exclude='*.go' .)
 
-.PHONY: demo build package test test-verbs lint chaos clean
+.PHONY: demo build package test test-verbs test-install test-systemd lint chaos clean
 
 # SmallBank on an embedded cluster. Needs only Go.
 demo:
@@ -28,6 +28,15 @@ test:
 test-verbs:
 	scripts/install-deps test
 	scripts/test-verbs
+
+# The last commit, installed as a user would install it.
+test-install:
+	scripts/test-install
+
+# The package, under a real systemd on SoftRoCE. It takes some minutes.
+test-systemd: package
+	scripts/install-deps test
+	scripts/test-systemd
 
 lint: $(GOLANGCI_LINT)
 	scripts/install-deps lint

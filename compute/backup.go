@@ -23,7 +23,7 @@ type SnapshotPart struct {
 // name, each in one or more parts. After an error the parts so far are consistent but incomplete.
 //
 // Every transaction that writes or locks, on any compute node, waits until Snapshot returns,
-// so visit must be quick and must not use the DB. Other transactions go on.
+// so visit must be quick and must not wait for one. Other transactions go on.
 func (db *DB) Snapshot(ctx context.Context, visit func(SnapshotPart) error) error {
 	snapshot := new(store.Snapshot)
 	// If this fails, the DB is closed or has lost its epoch, and the locks have gone with it.

@@ -113,10 +113,12 @@ func readSettings(path string, keys map[string]bool) (*viper.Viper, error) {
 	if path == "" {
 		return file, nil
 	}
-	if !slices.Contains([]string{".yaml", ".yml", ".toml"}, filepath.Ext(path)) {
+	extension := strings.ToLower(filepath.Ext(path))
+	if !slices.Contains([]string{".yaml", ".yml", ".toml"}, extension) {
 		return nil, fmt.Errorf("%s: the name of a settings file ends in .yaml, .yml or .toml", path)
 	}
 	file.SetConfigFile(path)
+	file.SetConfigType(extension[1:])
 	if err := file.ReadInConfig(); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}

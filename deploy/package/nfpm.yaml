@@ -18,7 +18,7 @@ contents:
   - {src: "${PACKAGE_STAGE}/completion.bash", dst: /usr/share/bash-completion/completions/hdtx, expand: true}
   - {src: deploy/systemd/*.service, dst: /lib/systemd/system/}
   - {src: deploy/hdtx.yaml, dst: /etc/hdtx/hdtx.yaml, type: config|noreplace}
-  - {src: deploy/memnode-b.env, dst: /usr/share/doc/hdtx/examples/memnode-b.env}
+  - {src: deploy/memnode-b.env, dst: /usr/share/hdtx/memnode-b.env}
   - {src: deploy/monitoring/*, dst: /usr/share/hdtx/}
   - {src: scripts/setup-softroce, dst: /usr/share/hdtx/setup-softroce}
   - {src: docs/*.md, dst: /usr/share/doc/hdtx/}

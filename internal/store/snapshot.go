@@ -136,14 +136,25 @@ func (s *Snapshot) lock(k *Task, batch []layout.Addr) error {
 }
 
 // Release lets writers go on. It also ends a Take or Next that is under way.
-func (s *Snapshot) Release(*Task) error {
-	for _, x := range slices.Backward(s.held) {
-		x.Close()
-	}
-	if s.held, s.released = nil, true; s.wake != nil {
+func (s *Snapshot) Release(k *Task) error {
+	if s.released = true; s.wake != nil {
 		s.wake()
 	}
+	for _, x := range slices.Backward(s.held) {
+		x.Close()
+		if k.s.c == s.c {
+			k.roundTrip() // All releases in one batch could miss the fabric's deadline.
+		}
+	}
 	return nil
+}
+
+// roundTrip waits until the requests so far have landed, or the epoch has ended.
+func (k *Task) roundTrip() {
+	x := k.begin()
+	defer x.Close()
+	x.ReadRaw(0, layout.HeaderSize, fcp.Primary)
+	_ = k.wait(x) // Either outcome ends the wait.
 }
 
 func lostIfInterrupted(err error) error {
