@@ -58,13 +58,9 @@ func (w *world) checkStore(p *process) {
 
 // demand runs a transaction that has to commit.
 func (w *world) demand(p *process, k *worker, operations ...operation) {
-	c, done := &call{w: w, program: program{operations: operations}}, false
-	c.submit(k, func(err error) {
-		if done = true; err != nil {
-			w.failf("%v failed after the last fault: %w", c.record, err)
-		}
-	})
-	p.await(func() bool { return done })
+	if err := p.call(k, operations...); err != nil {
+		w.failf("a transaction failed after the last fault: %w", err)
+	}
 }
 
 // healed reports whether every fault is over, and no member has anything left to do.

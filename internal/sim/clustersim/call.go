@@ -55,6 +55,14 @@ func (c *call) submit(k *worker, done func(error)) {
 	k.post(func() { k.engine.Submit(&c.Call) })
 }
 
+// call runs a transaction, and waits for its outcome.
+func (p *process) call(k *worker, operations ...operation) (outcome error) {
+	c, done := &call{w: p.w, program: program{operations: operations}}, false
+	c.submit(k, func(err error) { outcome, done = err, true })
+	p.await(func() bool { return done })
+	return outcome
+}
+
 func (c *call) take(step engine.Step) {
 	switch step {
 	case engine.Start:

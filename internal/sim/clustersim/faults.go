@@ -67,7 +67,7 @@ func (w *world) downtime() time.Duration { return w.between(failureTimeout/8, 30
 // strike injects one fault, which involves c if it involves a compute node.
 func (w *world) strike(c *computeNode) {
 	m := pick(w.random, w.memory...)
-	switch w.random.IntN(21) {
+	switch w.random.IntN(22) {
 	case 0, 1:
 		w.crashCompute(c)
 	case 2, 3:
@@ -83,7 +83,7 @@ func (w *world) strike(c *computeNode) {
 	case 7:
 		w.note("a compute node is cut off from a memory node", c.id, m.Addr)
 		w.cut(c, m, w.downtime())
-	case 8:
+	case 8, 17:
 		w.isolate(c, m)
 	case 9, 10:
 		w.loseReplicas()
@@ -131,7 +131,7 @@ func (w *world) springAmbush(victim *call) {
 	w.ambush = false
 	c, ahead := victim.k.c, pick(w.random, w.memory...)
 	w.note("a worker stalls after an answer", c.id, ahead.Addr)
-	if other := w.compute[(slices.Index(w.compute, c)+1)%len(w.compute)]; read >= 0 && !other.crashed {
+	if other := w.neighbour(c); read >= 0 && !other.crashed {
 		rival := &call{w: w, program: program{operations: []operation{{action: put, table: w.main, key: victim.operations[read].key}}}}
 		w.working++
 		rival.submit(other.workers[0], func(error) { w.working-- })
@@ -274,16 +274,40 @@ func (w *world) cut(c *computeNode, m *memoryNode, d time.Duration) {
 	})
 }
 
-// isolate leaves a compute node with a memory node that the others drop, and with no news of that.
+// isolate leaves a compute node with only a memory node that the others drop, and with no news of that.
+// It goes on reading a key that they write.
 func (w *world) isolate(c *computeNode, m *memoryNode) {
-	d := w.between(failureTimeout, 30*failureTimeout)
+	d, other := w.between(2*failureTimeout, 30*failureTimeout), w.neighbour(c)
 	w.note("a compute node is cut off from etcd", c.id, m.Addr, d)
 	c.registryCutUntil = max(c.registryCutUntil, w.now()+d)
-	for _, other := range w.compute {
-		if other != c {
-			w.cut(other, m, d)
+	w.outage(d, func() {})
+	w.outage(failureTimeout/2, func() {
+		for _, fenced := range w.memory {
+			if fenced != m {
+				w.cut(c, fenced, d)
+			}
 		}
+		w.cut(other, m, d)
+		other.suspicious, other.suspect, other.poked = true, m, true
+	})
+	if w.main == nil {
+		return
 	}
+	key, epoch := w.main.keys[w.random.IntN(w.shape.hotKeys)], w.state.Config.Epoch
+	w.working++
+	w.spawn(nil, func(p *process) {
+		for end := w.now() + min(d, leaseTime); w.now() < end && !c.crashed; p.sleep(failureTimeout / 3) {
+			_ = p.call(c.workers[0], operation{action: get, table: w.main, key: key}) // The history has the outcomes.
+			if w.state.Config.Epoch != epoch && !other.crashed {
+				_ = p.call(other.workers[0], operation{action: put, table: w.main, key: key})
+			}
+		}
+		w.working--
+	})
+}
+
+func (w *world) neighbour(c *computeNode) *computeNode {
+	return w.compute[(slices.Index(w.compute, c)+1)%len(w.compute)]
 }
 
 func (w *world) pause(c *computeNode, d time.Duration) {

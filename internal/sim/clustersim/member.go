@@ -227,7 +227,7 @@ func (c *computeNode) survey(config *placement.Config) (up []placement.Node, dam
 		case !c.channels[m].open(), m == c.suspect, n < 0 && slices.Contains(w.draining, m.ID):
 		case inEpoch:
 			up, damaged = append(up, m.Node), damaged || m.node.Info().Dirty
-		case !slices.ContainsFunc(w.compute, func(other *computeNode) bool { return other.cutOff(m) }):
+		case !slices.ContainsFunc(w.compute, func(other *computeNode) bool { return other.alive() && other.cutOff(m) }):
 			up = append(up, m.Node)
 		}
 	}

@@ -52,7 +52,7 @@ var mutants = []mutant{
 	{"leaked ticket", "Healthy", "fcp/word.go",
 		"	case w.states[0] == queued ||", "	case PLANTED && w.states == [2]ticketState{queued} && !w.hasWaiters() && w.remotePins+w.pinLooks == 0:\n		c.words.remove(w)\n	case w.states[0] == queued ||", "no progress|lock word"},
 	{"leaked memory", "Healthy", "internal/store/write.go",
-		"t.free(old.extent(i))", "if !PLANTED { t.free(old.extent(i)) }", "no index leads to it"},
+		"t.free(old.at(i))", "if !PLANTED { t.free(old.at(i)) }", "no index leads to it"},
 }
 
 // buildMutants compiles this package's tests once, with every mutant in place. $MUTANT says which acts.

@@ -121,17 +121,13 @@ func (w *world) serve(k *worker) {
 	switch {
 	case w.issued >= w.shape.transactions:
 		w.working--
-	case k == nil:
-		w.network.After(failureTimeout/4, func() { w.serve(nil) })
+	case k == nil, w.now() < k.c.registryCutUntil && w.chance(0.95):
+		w.network.After(failureTimeout/16, func() { w.serve(nil) })
 	default:
 		w.issued++
-		c, isolated := w.newCall(), w.now() < k.c.registryCutUntil
-		if isolated { // A lone read can succeed on a node that the others have dropped.
-			c = &call{w: w, program: program{operations: []operation{{action: get, table: w.main, key: pick(w.random, w.main.keys...)}}}}
-		}
-		c.submit(k, func(err error) {
+		w.newCall().submit(k, func(err error) {
 			rest := w.between(100*time.Nanosecond, 20*time.Microsecond)
-			if isolated || errors.Is(err, fcp.ErrUnavailable) {
+			if errors.Is(err, fcp.ErrUnavailable) {
 				rest = w.between(failureTimeout/8, 2*failureTimeout)
 			}
 			w.network.After(rest, func() { w.serve(k) })
