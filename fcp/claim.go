@@ -1,10 +1,6 @@
 package fcp
 
 import (
-	"cmp"
-	"slices"
-	"time"
-
 	"github.com/hdtx/hdtx/internal/scratch"
 )
 
@@ -73,66 +69,5 @@ func (t *Txn) onGrant(index int32, atOnce uint32) {
 	if t.pending == 0 { // Going on from here could reenter the word that is being reviewed.
 		t.pending++
 		t.c.delay(0, delayed{txn: t, object: None})
-	}
-}
-
-// breakDeadlocks makes each transaction that has been stuck since the last sweep give up
-// the words above the lowest one that it waits for. A wait that is in order is never broken.
-func (c *Coordinator) breakDeadlocks() {
-	c.nextSweep = c.now + max(3*c.commitTime, 10*time.Microsecond)
-	oldest := time.Duration(0)
-	for _, t := range c.open {
-		if t.unheld == 0 || t.pending > 0 || t.state == ended {
-			continue
-		}
-		var lowest *claim
-		for i := range t.claims {
-			if cl := &t.claims[i]; cl.state == waiting && (lowest == nil || cl.key < lowest.key) {
-				lowest = cl
-			}
-		}
-		if lowest == nil {
-			continue
-		}
-		mark := uint64(lowest.key)<<32 | uint64(lowest.word.turns)
-		if mark == t.stallMark {
-			t.yieldAbove(lowest.key)
-			oldest = max(oldest, c.now-lowest.word.since)
-		}
-		t.stallMark = mark
-	}
-	c.nextSweep += min(oldest/8, maxDelay) // A long wait is no reason to stay busy.
-}
-
-// firstWindow is how many deferred claims are asked for at once after a yield. It doubles with each success.
-const firstWindow = 16
-
-func (t *Txn) yieldAbove(key wordKey) {
-	before := len(t.deferred)
-	for i := range t.claims {
-		cl := &t.claims[i]
-		if cl.key <= key || cl.state == unclaimed {
-			continue
-		}
-		if cl.state == holding {
-			t.unheld++
-			t.c.unheld++
-		}
-		t.c.withdraw(t, cl)
-		t.deferred = append(t.deferred, int32(i))
-	}
-	if len(t.deferred) > before {
-		t.window = firstWindow
-		slices.SortFunc(t.deferred, func(a, b int32) int { return cmp.Compare(t.claims[b].key, t.claims[a].key) })
-	}
-}
-
-// reclaim asks again for the lowest of the deferred claims. Their objects are read again.
-func (t *Txn) reclaim() {
-	rest := max(len(t.deferred)-t.window, 0)
-	next := t.deferred[rest:]
-	t.deferred, t.window = t.deferred[:rest], 2*t.window
-	for _, index := range slices.Backward(next) {
-		t.c.enqueue(t, index)
 	}
 }

@@ -75,6 +75,9 @@ type Coordinator struct {
 
 	nextDelay time.Duration
 	nextSweep time.Duration
+	suspects  []*Txn // whose latest wait may have closed a cycle
+	path      []wait
+	searches  uint64
 	unheld    int // claims of all transactions that are not granted
 	stopped   bool
 }
@@ -92,13 +95,14 @@ type replica struct {
 }
 
 // New starts a session on an attachment.
-func New(a Attachment, counters *Counters) *Coordinator {
+func New(a Attachment, counters *Counters, now time.Duration) *Coordinator {
 	cfg := a.Config
 	c := &Coordinator{
 		wire: newWire(a, counters), config: cfg, session: a.Session, hide: layout.HideMark(cfg.Epoch),
 		places: make([]place, len(cfg.Partitions)), shift: uint(bits.TrailingZeros64(cfg.PartitionSize)),
 		nextDelay: Never,
 	}
+	c.now = now
 	for p, partition := range cfg.Partitions {
 		if !cfg.Available(p) {
 			continue
@@ -158,6 +162,9 @@ func (c *Coordinator) Advance(now time.Duration) bool {
 	if now >= c.nextDelay {
 		c.runDelayed()
 	}
+	if len(c.suspects) > 0 {
+		c.untangle()
+	}
 	if c.unheld > 0 && now >= c.nextSweep {
 		c.breakDeadlocks()
 	}
@@ -207,6 +214,9 @@ func (c *Coordinator) Quiet() bool { return !c.Busy() && c.words.count == 0 && c
 
 // NextTimer returns when Advance has work even if nothing completes.
 func (c *Coordinator) NextTimer() time.Duration {
+	if len(c.suspects) > 0 {
+		return c.now
+	}
 	if c.unheld > 0 {
 		return min(c.nextDelay, c.nextSweep)
 	}

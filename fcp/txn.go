@@ -51,6 +51,10 @@ type txnScalars struct {
 	unheld    int // claims that are not granted
 	window    int // deferred claims to ask for at once
 	stallMark uint64
+	searched  uint64
+	requeues  uint8
+	usedLocks bool // it has gone on while holding some
+	suspect   bool
 
 	rounds    int
 	lastBatch uint64
@@ -168,6 +172,7 @@ func (t *Txn) proceed() {
 	case len(t.deferred) > 0:
 		t.reclaim()
 	case t.state == executing:
+		t.usedLocks = len(t.claims) > 0
 		t.wake()
 	case t.state == preparing:
 		t.prepare()

@@ -312,9 +312,14 @@ func (w *wire) nextLanded() *batch {
 	return w.landing.Pop()
 }
 
+// sample adds the age of b to a moving average. One pause of the process, however long, moves it little.
+func (w *wire) sample(average *time.Duration, b *batch) {
+	*average += (min(w.now-b.postedAt, 4**average+10*time.Microsecond) - *average) / 8
+}
+
 // settle takes back the memory of a batch whose events have been delivered.
 func (w *wire) settle(b *batch) {
-	w.roundTrip += (w.now - b.postedAt - w.roundTrip) / 8
+	w.sample(&w.roundTrip, b)
 	w.blocks = append(w.blocks, b.blocks...)
 	b.blocks, b.events = b.blocks[:0], scratch.Trim(b.events)
 	w.settling.Push(b)
@@ -325,7 +330,7 @@ func (w *wire) advanceDurable() bool {
 	before := w.durable
 	for w.settling.Len() > 0 && w.failure == nil && w.reached(w.settling.At(0), true) {
 		b := w.settling.Pop()
-		w.commitTime += (w.now - b.postedAt - w.commitTime) / 8
+		w.sample(&w.commitTime, b)
 		w.durable, b.needs = b.number, b.needs[:0]
 		w.batches.Put(b)
 	}

@@ -83,6 +83,10 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 	} else {
 		w.queueSole()
 		w.waiters[t.queue].Push(waiter{t, index})
+		// A first set of claims goes to the back of every queue at once, which closes no cycle.
+		if (t.usedLocks || t.window > 0 || t.queue == lock.Priority) && !t.suspect {
+			t.suspect, c.suspects = true, append(c.suspects, t)
+		}
 		before := c.tickets
 		if c.review(w, 0); c.tickets == before {
 			return

@@ -128,7 +128,7 @@ func (w *Worker) Resume(a fcp.Attachment, verdicts fcp.Verdicts, onFailure func(
 	if w.Suspend(); w.c != nil {
 		w.c.Abandon(verdicts)
 	}
-	w.c, w.onFailure, w.attached = fcp.New(a, &w.Stats.Counters), onFailure, true
+	w.c, w.onFailure, w.attached = fcp.New(a, &w.Stats.Counters, w.now), onFailure, true
 	w.Store.Start(w.c)
 	w.SetTime(w.now)
 }

@@ -104,7 +104,7 @@ func (t *Txn) restart() {
 	t.beginAttempt()
 	for i := range t.entries {
 		e := &t.entries[i]
-		e.plan, e.asked = plan{}, false
+		e.plan, e.asked, e.loose = plan{}, false, false
 		switch {
 		case e.state != resolved:
 		case e.touched || t.phase == running && len(t.entries) <= 2*MaxTxRecords:
@@ -179,6 +179,9 @@ func (t *Txn) jobsDone() bool {
 // Fetch reports whether everything that was asked for is at hand, or the transaction has failed.
 func (t *Txn) Fetch() bool {
 	for t.attempt() {
+		if len(t.entries) > t.prefetched+2 {
+			t.prefetch()
+		}
 		done := true
 		for i := range t.scans {
 			done = t.resolveScan(&t.scans[i]) && done
@@ -198,6 +201,18 @@ func (t *Txn) Fetch() bool {
 	return t.err != nil
 }
 
+// prefetch overlaps the cache misses that looking up the newest entries will have.
+func (t *Txn) prefetch() {
+	for i := max(t.anticipated, t.prefetched); i < len(t.entries); i++ {
+		t.s.prefetchAddress(t.entries[i].table, t.entries[i].hash)
+	}
+	for ; t.prefetched < len(t.entries); t.prefetched++ {
+		if e := &t.entries[t.prefetched]; !e.lock && t.s.state(e.table.ID).status == sealed {
+			t.s.sealed.prefetch(e.hash)
+		}
+	}
+}
+
 // Commit reports whether the transaction has an outcome: Err, or Stale, or else it has committed.
 func (t *Txn) Commit() bool {
 	if t.phase == running {
@@ -205,12 +220,14 @@ func (t *Txn) Commit() bool {
 		for i := range t.reserved {
 			t.reserved[i].used = false
 		}
-		for i := 0; i < len(t.entries) && t.writes; i++ {
-			if e := &t.entries[i]; e.dirty {
-				e.plan = plan{} // An earlier run may have written a value of another size.
-				if e.lock = true; e.state == idle {
-					t.ask(int32(i))
-				}
+		for i := 0; i < len(t.entries) && (t.writes || t.loose); i++ {
+			e := &t.entries[i]
+			if e.dirty {
+				e.plan, e.lock = plan{}, true // An earlier run may have planned for a value of another size.
+			}
+			if e.dirty && e.state == idle || e.loose && (e.dirty || e.observed) {
+				e.loose = false
+				t.ask(int32(i))
 			}
 		}
 	}

@@ -109,6 +109,7 @@ func (c *addressCache) forget(hash uint64) {
 // Chunks are never overwritten, so the values that it returns stay valid.
 type sealedCache struct {
 	index     addressCache // to a chunk's serial number and an offset
+	slab      []byte
 	chunks    [][]byte
 	serial    uint64 // of the latest chunk
 	oldest    uint64 // that may be used
@@ -122,20 +123,48 @@ const (
 )
 
 func newSealedCache(bytes int64) sealedCache {
-	return sealedCache{index: newAddressCache(bytes / 3), maxChunks: uint64(max(bytes*2/3/sealedChunkSize, 1))}
+	return sealedCache{index: newAddressCache(bytes / 3), maxChunks: uint64(max(bytes*5/8/sealedChunkSize, 1))}
 }
 
 // clear makes every chunk too old to be found.
 func (c *sealedCache) clear() { c.oldest = c.serial + 1 }
 
-func (c *sealedCache) chunk(serial uint64) *[]byte { return &c.chunks[(serial-1)%c.maxChunks] }
+func (c *sealedCache) chunk(serial uint64) *[]byte {
+	return &c.chunks[uint32(serial-1)%uint32(c.maxChunks)]
+}
 
-func (c *sealedCache) get(table uint32, hash uint64, key []byte) (value []byte, present, hit bool) {
+// find returns the rest of a chunk from a record that may be the key's, or nil.
+func (c *sealedCache) find(hash uint64) []byte {
 	at := c.index.get(hash)
 	if at == 0 || at>>16 < c.oldest || c.serial-at>>16 >= c.maxChunks {
+		return nil
+	}
+	return (*c.chunk(at >> 16))[uint16(at):]
+}
+
+func (c *sealedCache) prefetch(hash uint64) {
+	if b := c.find(hash); b != nil {
+		hardware.Prefetch(unsafe.Pointer(&b[0]))
+		hardware.Prefetch(unsafe.Pointer(&b[min(len(b)-1, cacheSetSize)]))
+	}
+}
+
+// newChunk cuts chunks from ever larger slabs, so that a large cache gets huge pages.
+func (c *sealedCache) newChunk() []byte {
+	if len(c.slab) == 0 {
+		c.slab = make([]byte, min(c.serial, c.maxChunks/16+1, 128)*sealedChunkSize)
+		hardware.PreferHugePages(c.slab)
+	}
+	chunk := c.slab[:0:sealedChunkSize]
+	c.slab = c.slab[sealedChunkSize:]
+	return chunk
+}
+
+func (c *sealedCache) get(table uint32, hash uint64, key []byte) (value []byte, present, hit bool) {
+	b := c.find(hash)
+	if b == nil {
 		return nil, false, false
 	}
-	b := (*c.chunk(at >> 16))[uint16(at):]
 	keyEnd, valueSize := sealedHeaderSize+int(binary.LittleEndian.Uint16(b[4:])), int(binary.LittleEndian.Uint16(b[6:]))
 	switch {
 	case binary.LittleEndian.Uint32(b) != table || !bytes.Equal(b[sealedHeaderSize:keyEnd], key):
@@ -155,7 +184,7 @@ func (c *sealedCache) put(table uint32, hash uint64, key, value []byte, present 
 		if c.serial++; c.serial <= c.maxChunks {
 			c.chunks = append(c.chunks, nil)
 		}
-		*c.chunk(c.serial) = make([]byte, 0, sealedChunkSize)
+		*c.chunk(c.serial) = c.newChunk()
 	}
 	chunk, valueSize := c.chunk(c.serial), uint16(absentValue)
 	if present {

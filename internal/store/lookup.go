@@ -116,7 +116,13 @@ func (t *Txn) lookUpInIndex(e *entry, ts *tableState, locked, immutable bool) bo
 	}
 	var deletes, lastDelete uint32
 	if !immutable {
-		x.Depend(bh)
+		// A key that may be inserted is looked up again at commit, under the bucket's lock.
+		// Until then, other keys may come and go in its bucket.
+		if e.loose = e.lock && t.phase == running; e.loose {
+			t.loose = true
+		} else {
+			x.Depend(bh)
+		}
 		deletes, lastDelete = b.deletes(), b.lastDelete(at.bits())
 	}
 	t.stale = t.stale || e.exact && !e.present && lastDelete != e.lastDelete

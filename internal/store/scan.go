@@ -124,8 +124,9 @@ func (t *Txn) scanBucket(sc *scan, ts *tableState, from Cursor) (ready bool, err
 		i := t.find(sc.table, r.key, hash)
 		e := &t.entries[i]
 		t.stale = t.stale || sc.observed && !e.observed && !e.dirty
-		if e.state != resolved {
+		if e.state != resolved || !e.present {
 			e.ref, e.asked = slot, false
+			t.ask(i)
 		}
 		if !e.dirty {
 			t.need(i, false)

@@ -58,9 +58,12 @@ type txnScalars struct {
 	generation uint64
 	phase      phase
 	failures   int
-	indexes    bool // the plan changes some bucket
-	rounds     int
-	fetched    int // bytes, by x
+	// anticipated and prefetched count the entries whose addresses, and cached values, are on their way from memory.
+	anticipated, prefetched int
+	loose                   bool // some entry may be
+	indexes                 bool // the plan changes some bucket
+	rounds                  int
+	fetched                 int // bytes, by x
 
 	newRoot  slot // a first segment to format for newTable
 	newTable uint32
@@ -92,6 +95,7 @@ type entry struct {
 	present             bool
 	asked               bool // record is the handle of ref in this attempt
 	immutable           bool
+	loose               bool // it is absent, and the attempt does not yet depend on that
 	large               bool // it has extents
 	hinted              bool // the address cache has been asked
 	ref                 ref
@@ -142,8 +146,16 @@ var ErrTooManyRecords = fmt.Errorf("%w: the limit is %d records in a transaction
 // Anticipate returns the hash that Declare wants, and starts to fetch the key's cached address from memory.
 func (s *Store) Anticipate(table *Table, key []byte) (hash uint64) {
 	hash = hashKey(s.seed, table.ID, key)
-	s.addresses.prefetch(hash)
+	s.prefetchAddress(table, hash)
 	return hash
+}
+
+func (s *Store) prefetchAddress(table *Table, hash uint64) {
+	if s.state(table.ID).status == sealed {
+		s.sealed.index.prefetch(hash)
+	} else {
+		s.addresses.prefetch(hash)
+	}
 }
 
 // find returns the key's entry, which it adds if need be.
@@ -245,6 +257,7 @@ func (t *Txn) Want(table *Table, key []byte, forUpdate bool) (ready bool, err er
 // Declare is Want before the callback runs, for a key within the limit whose Hash is known.
 func (t *Txn) Declare(table *Table, key []byte, hash uint64, forUpdate bool) {
 	t.need(t.find(table, key, hash), forUpdate)
+	t.anticipated = len(t.entries)
 }
 
 // Get returns a key's value. If it is not ready, call it again after Fetch.

@@ -1,0 +1,143 @@
+package fcp
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+// A cycle of waits within one worker is found as soon as it forms. One that spans workers cannot
+// be seen, so a transaction that is stuck assumes one. Either way it is broken by the lock order.
+
+// maxRequeues is how often a transaction may be sent to the back of its queues to break a cycle.
+const maxRequeues = 2
+
+// wait is a transaction on a path of waits, and the word for which it waits there.
+type wait struct {
+	txn *Txn
+	key wordKey
+}
+
+// untangle breaks the cycles that the latest waits have closed.
+func (c *Coordinator) untangle() {
+	for i := 0; i < len(c.suspects); i++ {
+		t := c.suspects[i]
+		for t.suspect = false; t.unheld > 0 && t.state != ended; {
+			c.searches++
+			if c.path = c.path[:0]; !c.leadsTo(t, t) {
+				break
+			}
+			c.breakCycle()
+		}
+	}
+	c.suspects = c.suspects[:0]
+}
+
+// leadsTo reports whether from waits, directly or not, for target. If so, c.path holds the waits.
+func (c *Coordinator) leadsTo(from, target *Txn) bool {
+	from.searched = c.searches
+	for i := 0; i < len(from.claims) && from.unheld > 0; i++ {
+		cl := &from.claims[i]
+		if cl.state != waiting {
+			continue
+		}
+		c.path = append(c.path, wait{from, cl.key})
+		if next := cl.word.ahead(from); next == target || next != nil && next.searched != c.searches && c.leadsTo(next, target) {
+			return true
+		}
+		c.path = c.path[:len(c.path)-1]
+	}
+	return false
+}
+
+// ahead returns the transaction just before t in its queue, or else the holder, or nil.
+func (w *word) ahead(t *Txn) *Txn {
+	queue := &w.waiters[t.queue]
+	for i := queue.Len() - 1; i > 0; i-- {
+		if queue.At(i).txn == t {
+			return queue.At(i - 1).txn
+		}
+	}
+	return w.holder
+}
+
+func (c *Coordinator) breakCycle() {
+	// One that has yet to use any lock loses nothing but its place.
+	for _, w := range c.path {
+		if t := w.txn; !t.usedLocks && t.requeues < maxRequeues {
+			t.requeues++
+			t.yieldAbove(0)
+			t.window = len(t.deferred)
+			t.reclaim()
+			return
+		}
+	}
+	for i, w := range c.path {
+		if next := c.path[(i+1)%len(c.path)]; next.key < w.key {
+			next.txn.yieldAbove(next.key)
+			return
+		}
+	}
+	panic("fcp: a cycle of waits that are all in order")
+}
+
+// breakDeadlocks makes each transaction that has been stuck since the last sweep give up
+// the words above the lowest one that it waits for. A wait that is in order is never broken.
+func (c *Coordinator) breakDeadlocks() {
+	c.nextSweep = c.now + max(3*c.commitTime, 10*time.Microsecond)
+	oldest := time.Duration(0)
+	for _, t := range c.open {
+		if t.unheld == 0 || t.pending > 0 || t.state == ended {
+			continue
+		}
+		var lowest *claim
+		for i := range t.claims {
+			if cl := &t.claims[i]; cl.state == waiting && (lowest == nil || cl.key < lowest.key) {
+				lowest = cl
+			}
+		}
+		if lowest == nil {
+			continue
+		}
+		mark := uint64(lowest.key)<<32 | uint64(lowest.word.turns)
+		if mark == t.stallMark {
+			t.yieldAbove(lowest.key)
+			oldest = max(oldest, c.now-lowest.word.since)
+		}
+		t.stallMark = mark
+	}
+	c.nextSweep += min(oldest/8, maxDelay) // A long wait is no reason to stay busy.
+}
+
+// firstWindow is how many deferred claims are asked for at once after a yield. It doubles with each success.
+const firstWindow = 16
+
+func (t *Txn) yieldAbove(key wordKey) {
+	before := len(t.deferred)
+	for i := range t.claims {
+		cl := &t.claims[i]
+		if cl.key <= key || cl.state == unclaimed {
+			continue
+		}
+		if cl.state == holding {
+			t.unheld++
+			t.c.unheld++
+		}
+		t.c.withdraw(t, cl)
+		t.deferred = append(t.deferred, int32(i))
+	}
+	if len(t.deferred) > before {
+		t.window = firstWindow
+		slices.SortFunc(t.deferred, func(a, b int32) int { return cmp.Compare(t.claims[b].key, t.claims[a].key) })
+	}
+}
+
+// reclaim asks again for the lowest of the deferred claims. Their objects are read again.
+func (t *Txn) reclaim() {
+	rest := max(len(t.deferred)-t.window, 0)
+	next := t.deferred[rest:]
+	t.deferred, t.window = t.deferred[:rest], 2*t.window
+	for _, index := range slices.Backward(next) {
+		t.c.enqueue(t, index)
+	}
+}
