@@ -142,7 +142,7 @@ func dial(ctx context.Context, addr, secret string, purpose byte) (net.Conn, err
 	}
 	if err != nil {
 		hangUp(raw)
-		return nil, fmt.Errorf("memory node %s: %w", addr, err)
+		return nil, err
 	}
 	return conn, nil
 }
