@@ -84,7 +84,7 @@ func (w *world) strike(c *computeNode) {
 		w.note("a compute node is cut off from a memory node", c.id, m.Addr)
 		w.cut(c, m, w.downtime())
 	case 8, 17:
-		w.isolate(c, m)
+		w.isolate(c)
 	case 9, 10:
 		w.loseReplicas()
 	case 11:
@@ -275,34 +275,38 @@ func (w *world) cut(c *computeNode, m *memoryNode, d time.Duration) {
 }
 
 // isolate leaves a compute node with only a memory node that the others drop, and with no news of that.
-// It goes on reading a key that they write.
-func (w *world) isolate(c *computeNode, m *memoryNode) {
+// It goes on reading a key there, which they write.
+func (w *world) isolate(c *computeNode) {
 	d, other := w.between(2*failureTimeout, 30*failureTimeout), w.neighbour(c)
-	w.note("a compute node is cut off from etcd", c.id, m.Addr, d)
+	w.note("a compute node is cut off from etcd", c.id, d)
 	c.registryCutUntil = max(c.registryCutUntil, w.now()+d)
 	w.outage(d, func() {})
-	w.outage(failureTimeout/2, func() {
-		for _, fenced := range w.memory {
-			if fenced != m {
-				w.cut(c, fenced, d)
-			}
-		}
-		w.cut(other, m, d)
-		other.suspicious, other.suspect, other.poked = true, m, true
-	})
 	if w.main == nil {
 		return
 	}
-	key, epoch := w.main.keys[w.random.IntN(w.shape.hotKeys)], w.state.Config.Epoch
-	w.working++
+	key := w.main.keys[w.random.IntN(w.shape.hotKeys)]
+	use := func(p *process, node *computeNode, a action) {
+		if !node.crashed {
+			_ = p.call(node.workers[0], operation{action: a, table: w.main, key: key}) // The history has the outcome.
+		}
+	}
+	w.outages++
 	w.spawn(nil, func(p *process) {
-		for end := w.now() + min(d, leaseTime); w.now() < end && !c.crashed; p.sleep(failureTimeout / 3) {
-			_ = p.call(c.workers[0], operation{action: get, table: w.main, key: key}) // The history has the outcomes.
-			if w.state.Config.Epoch != epoch && !other.crashed {
-				_ = p.call(other.workers[0], operation{action: put, table: w.main, key: key})
+		defer func() { w.outages-- }()
+		p.sleep(failureTimeout / 2) // for its writers to finish
+		if use(p, c, get); c.lastRead == nil {
+			return
+		}
+		for _, m := range w.memory {
+			if m != c.lastRead {
+				w.cut(c, m, d)
 			}
 		}
-		w.working--
+		w.cut(other, c.lastRead, d)
+		other.suspicious, other.suspect, other.poked = true, c.lastRead, true
+		p.sleep(failureTimeout / 2)
+		use(p, other, put)
+		use(p, c, get)
 	})
 }
 

@@ -34,12 +34,13 @@ func (e endpoint) Connect(ctx context.Context, addr string, token fabric.Token) 
 		return nil, errCutOff
 	}
 	conn, err := e.Endpoint.Connect(ctx, addr, token)
-	return &watchedConn{Conn: conn, m: m}, err
+	return &watchedConn{Conn: conn, from: e.c, m: m}, err
 }
 
-// watchedConn notes where a connection changes a region.
+// watchedConn notes what a connection does, for the faults and the audit.
 type watchedConn struct {
 	fabric.Conn
+	from      *computeNode
 	m         *memoryNode
 	lastEntry uint64
 }
@@ -48,6 +49,9 @@ func (c *watchedConn) Post(batch []fabric.Request) {
 	w, region := c.m.w, c.m.Region
 	overflow, _ := region.Overflow()
 	for _, r := range batch {
+		if r.Op == fabric.Read && r.Remote >= region.Pool() {
+			c.from.lastRead = c.m
+		}
 		if r.Op == fabric.Read || r.Op == fabric.Send {
 			continue
 		}

@@ -46,6 +46,7 @@ type computeNode struct {
 
 	// Faults.
 	crashed          bool
+	lastRead         *memoryNode
 	closing, drained bool
 	cutUntil         map[*memoryNode]time.Duration
 	registryCutUntil time.Duration
