@@ -73,7 +73,7 @@ func (db *DB) Submit(ctx context.Context, job *Job) {
 	}
 	c.job, c.Ctx, c.Options, c.Keys = job, ctx, store.Options{ReadOnly: job.ReadOnly, Priority: job.Priority || urgent(ctx)}, c.Keys[:0]
 	err := c.declare(job)
-	if err == nil && !c.worker.post(message{call: c, kind: submit}) {
+	if err == nil && (db.pool.closing.Load() || !c.worker.post(message{call: c, kind: submit})) {
 		err = ErrClosed
 	}
 	if err != nil && job.Done != nil {

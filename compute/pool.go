@@ -21,6 +21,7 @@ const (
 // pool is a DB's workers. Its exported methods are how the cluster's membership steers them.
 type pool struct {
 	workers []*worker
+	closing atomic.Bool
 	turn    atomic.Uint32
 	calls   sync.Pool // of Update and View
 	barrier func(context.Context) error
@@ -144,6 +145,7 @@ func (p *pool) Fill(ctx context.Context, epoch uint64, partition, node int) erro
 
 // drain ends all work, and reports whether the workers then hold nothing in the memory nodes.
 func (p *pool) drain(timeout time.Duration) (clean bool) {
+	p.closing.Store(true)
 	p.cancel()
 	results := make(chan error, len(p.workers))
 	for _, w := range p.workers {

@@ -1,6 +1,8 @@
 package fcp
 
 import (
+	"errors"
+
 	"github.com/hdtx/hdtx/internal/redo"
 	"github.com/hdtx/hdtx/internal/scratch"
 	"github.com/hdtx/hdtx/lock"
@@ -86,6 +88,11 @@ func (t *Txn) Err() error { return t.err }
 
 // InDoubt reports whether the transaction has an entry in the logs and no outcome yet.
 func (t *Txn) InDoubt() bool { return t.state == committing || t.state == voiding }
+
+// MayCommit reports whether the transaction's entry has taken effect, or may yet.
+func (t *Txn) MayCommit() bool {
+	return t.InDoubt() || t.entry.Body != nil && t.state == ended && (t.err == nil || errors.Is(t.err, ErrUnknownOutcome))
+}
 
 // Locking reports whether the transaction has asked for any lock.
 func (t *Txn) Locking() bool { return len(t.claims) > 0 }

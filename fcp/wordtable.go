@@ -14,7 +14,7 @@ type wordTable struct {
 }
 
 func (t *wordTable) chain(key wordKey) **word {
-	return &t.chains[uint64(key)*0x9E3779B97F4A7C15>>40&uint64(len(t.chains)-1)]
+	return &t.chains[scratch.Spread(uint64(key), len(t.chains))]
 }
 
 func (t *wordTable) find(key wordKey) *word {

@@ -2,6 +2,8 @@
 // next, so that the steady state allocates nothing. None is safe for concurrent use.
 package scratch
 
+import "math/bits"
+
 // keptElements bounds what Trim keeps, so that one huge transaction does not hold memory for ever.
 const keptElements = 4096
 
@@ -69,6 +71,12 @@ func (a *Arena) Copy(b []byte) []byte {
 // Reset takes back every byte.
 func (a *Arena) Reset() { a.used = 0 }
 
+// Spread returns a number below n that depends on all of key.
+func Spread(key uint64, n int) uint64 {
+	high, _ := bits.Mul64(key*0x9E3779B97F4A7C15, uint64(n))
+	return high
+}
+
 // Index numbers distinct keys from zero, in the order in which they are added.
 type Index struct {
 	keys  []uint64
@@ -114,7 +122,7 @@ func (x *Index) hashLatest() {
 }
 
 func (x *Index) slot(key uint64) *int32 {
-	for i := key * 0x9E3779B97F4A7C15 >> 32; ; i++ {
+	for i := Spread(key, len(x.slots)); ; i++ {
 		if s := &x.slots[i&uint64(len(x.slots)-1)]; *s == 0 || x.keys[*s-1] == key {
 			return s
 		}

@@ -49,7 +49,7 @@ func (t *Txn) Release() {
 	}
 	if len(t.reserved)+len(t.vacated) > 0 {
 		for _, s := range t.reserved {
-			s.settle(t.x.InDoubt()) // A slot that an entry in doubt may fill must never be handed out again.
+			s.settle(t.x.MayCommit()) // A slot that an entry may fill must never be handed out again.
 		}
 		t.reserved, t.vacated = scratch.Trim(t.reserved), scratch.Trim(t.vacated)
 	}
@@ -88,7 +88,7 @@ func (t *Txn) Rounds() int {
 }
 
 // Deciding reports whether the commit has gone too far to be given up.
-func (t *Txn) Deciding() bool { return t.phase == deciding && t.x.InDoubt() }
+func (t *Txn) Deciding() bool { return t.phase == deciding && t.x.MayCommit() }
 
 // locksReads reports whether the transaction has failed often enough to lock what it only reads.
 func (t *Txn) locksReads() bool { return t.failures > 1 || t.failures == 1 && !t.ReadOnly }

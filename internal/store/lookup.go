@@ -37,9 +37,6 @@ func (t *Txn) resolve(e *entry) bool {
 	immutable := ts.status == sealed && t.evict == 0
 	e.immutable = immutable
 	if immutable {
-		if e.lock {
-			return t.conclude(e, false, 0, e.table.errorf(ErrSealed))
-		}
 		if value, present, hit := t.s.sealed.get(ts.id, e.hash, e.key); hit {
 			e.value, e.deletes, e.lastDelete = value, 0, 0
 			return t.conclude(e, present, 0, nil)
@@ -216,7 +213,7 @@ func (t *Txn) locate(ts *tableState, at Cursor, locked bool) (fcp.Handle, bucket
 			return h, nil, o.Err
 		}
 		b, depth, ok := parseBucket(o, ts.id)
-		if !ok {
+		if !ok || !o.Live && seg.depth > 0 { // Only the catalog's first segment starts unwritten.
 			doubt(x, h)
 			return h, nil, nil
 		}

@@ -270,6 +270,9 @@ func (t *Txn) Get(table *Table, key []byte, forUpdate bool) (value []byte, ready
 	if !e.dirty && !t.need(i, forUpdate) {
 		return nil, false, nil
 	}
+	if forUpdate && e.immutable {
+		return nil, true, table.errorf(ErrSealed)
+	}
 	value, err = e.show()
 	return value, true, err
 }
