@@ -23,12 +23,13 @@ const (
 // computeNode is one life of a compute node. It keeps the rules that make [recovery.Member] safe,
 // but is far more hasty: it drops any memory node that it cannot reach, and asks nobody.
 type computeNode struct {
-	w         *world
-	id        string
-	workers   []*worker
-	steering  *process
-	endpoints []*sim.Endpoint
-	channels  map[*memoryNode]*channel
+	w           *world
+	id          string
+	workers     []*worker
+	steering    *process
+	endpoints   []*sim.Endpoint
+	channels    map[*memoryNode]*channel
+	clockOffset time.Duration
 
 	// Its record in the registry.
 	leaseEnd              time.Duration
@@ -72,7 +73,7 @@ type offer struct{ up, draining int }
 func (w *world) startCompute(workers int) *computeNode {
 	c := &computeNode{
 		w: w, id: fmt.Sprint("compute", len(w.members)), term: 1, leaseEnd: w.now() + leaseTime, refreshing: w.barrier, refreshed: w.barrier,
-		channels: map[*memoryNode]*channel{}, cutUntil: map[*memoryNode]time.Duration{},
+		channels: map[*memoryNode]*channel{}, cutUntil: map[*memoryNode]time.Duration{}, clockOffset: pick(w.random, 0, 1000*time.Hour),
 	}
 	w.members = append(w.members, c)
 	for range workers {
@@ -107,6 +108,9 @@ func (c *computeNode) halt() {
 		k.engine.Store.Close()
 	}
 }
+
+// clock is what the node's workers read. Some processes have been up for long.
+func (c *computeNode) clock() time.Duration { return c.clockOffset + c.w.now() }
 
 func (c *computeNode) cutOff(m *memoryNode) bool { return c.w.now() < c.cutUntil[m] }
 

@@ -96,7 +96,7 @@ func (c *computeNode) keepLease(p *process) {
 }
 
 func (c *computeNode) shareLease() {
-	until := c.leaseEnd
+	until := c.clockOffset + c.leaseEnd
 	for _, k := range c.workers {
 		k.post(func() { k.engine.SetLease(until) })
 	}

@@ -45,7 +45,7 @@ func (k *worker) drive(*process) {
 		k.dawdle()
 		if mail := k.mail; len(mail) > 0 {
 			k.mail = nil
-			e.SetTime(w.now())
+			e.SetTime(k.c.clock())
 			for _, do := range mail {
 				do()
 			}
@@ -53,8 +53,8 @@ func (k *worker) drive(*process) {
 		e.Flush()
 		e.Poll()
 		k.dawdle()
-		progressed := e.Advance(w.now())
-		c, wait := e.Coordinator(), e.NextTimer()-w.now()
+		progressed := e.Advance(k.c.clock())
+		c, wait := e.Coordinator(), e.NextTimer()-k.c.clock()
 		switch {
 		case progressed, wait <= 0, c != nil && c.InFlight() == 0 && c.Unposted():
 			w.countStep()
