@@ -115,3 +115,7 @@ func TestScriptsRunABenchmarkOnALocalCluster(t *testing.T) {
 	cluster("start")
 	expectRun(t, exitOK, "problems 0", "check", config, "--failure-timeout=20s")
 }
+
+func TestSettingsExtensionMayBeInCapitals(t *testing.T) {
+	expectRun(t, exitOK, "hdtx", "version", "--config", writeFile(t, "HDTX.TOML", `log-level = "warn"`))
+}

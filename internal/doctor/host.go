@@ -58,7 +58,7 @@ func checkPort(d verbs.Device) Finding {
 	const which = " (`rdma link` names the interface)"
 	routable := func(gid string) bool {
 		ip, err := netip.ParseAddr(gid)
-		return err == nil && ip.IsGlobalUnicast()
+		return err == nil && !ip.IsLinkLocalUnicast() && !ip.IsUnspecified()
 	}
 	switch {
 	case d.State != "active" && ethernet:
