@@ -26,11 +26,12 @@ import (
 
 // operated is a cluster of two memory nodes and a Redis port, each with a metrics port.
 type operated struct {
-	flags   []string // --etcd, then the secret
-	nodes   []*process
-	addrs   []string
-	redis   string
-	metrics []string // of the first node, and of the Redis port
+	flags    []string // --etcd, then the secret
+	patience string   // the flag for the failure timeout
+	nodes    []*process
+	addrs    []string
+	redis    string
+	metrics  []string // of the first node, and of the Redis port
 }
 
 // logged waits until a process's JSON log has a field, and returns its value.
@@ -45,7 +46,8 @@ func logged(t *testing.T, p *process, field string) string {
 
 func startOperated(t *testing.T, bed testBed) *operated {
 	c := &operated{flags: []string{"--etcd=" + etcdtest.Start(t).URL, "--secret-file=" + writeFile(t, "secret", "the secret of this test's cluster")}}
-	server := c.with("--metrics-listen=127.0.0.1:0", "--pprof", "--log-format=json", "--failure-timeout", bed.failureTimeout)
+	c.patience = "--failure-timeout=" + bed.failureTimeout
+	server := c.with("--metrics-listen=127.0.0.1:0", "--pprof", "--log-format=json", c.patience)
 	for range 2 {
 		node, addr := startMemnode(t, nil, slices.Concat(server,
 			[]string{"--durability=memory", "--size=8MiB", "--fabric", bed.fabric, "--listen", net.JoinHostPort(bed.host, "0")})...)
@@ -92,8 +94,8 @@ func TestOperating(t *testing.T) {
 func TestVerbsOperating(t *testing.T) { startOperated(t, verbsBed(t)).testTools(t) }
 
 func (c *operated) testTools(t *testing.T) {
-	expectRun(t, exitOK, "records 4", c.with("restore", releasedBackup)...)
-	expectRun(t, exitOK, "tables 3, records", c.with("check")...)
+	expectRun(t, exitOK, "records 4", c.with("restore", c.patience, releasedBackup)...)
+	expectRun(t, exitOK, "tables 3, records", c.with("check", c.patience)...)
 	expectRun(t, exitOK, "read over", c.with("doctor")...)
 	expectRun(t, exitOK, c.addrs[1], c.with("status")...)
 	s := c.status(t)
@@ -127,7 +129,9 @@ func (c *operated) testMonitoring(t *testing.T) {
 func (c *operated) testWrongSecret(t *testing.T) {
 	for _, secret := range []string{"--secret-file=" + writeFile(t, "secret", "the secret of another cluster"), "--secret-file="} {
 		expectRun(t, exitCheckFailed, "secret does not match", "doctor", c.flags[0], secret)
-		expectRun(t, exitFailure, "secret does not match", "check", c.flags[0], secret)
+		for range 15 { // It depends on which node refuses first whether a stranger could vote one out.
+			expectRun(t, exitFailure, "secret does not match", "check", c.flags[0], secret, c.patience)
+		}
 		if out := expectRun(t, exitOK, "secret does not match", "status", c.flags[0], secret); !strings.Contains(out, "0 B of") {
 			t.Errorf("memory was read without the secret:\n%s", out)
 		}
@@ -177,6 +181,7 @@ func (c *operated) testStrangers(t *testing.T) {
 func (c *operated) testLostNode(t *testing.T) {
 	f := addStoreFlags(newApp().root.Flags())
 	f.etcd.endpoints, f.secretFile = []string{strings.TrimPrefix(c.flags[0], "--etcd=")}, strings.TrimPrefix(c.flags[1], "--secret-file=")
+	f.set.FailureTimeout = 5 * time.Second
 	watch := startHdtx(t, nil, c.with("status", "--watch", "--json", "--interval=200ms")...)
 	noError(t, f.use(t.Context(), zap.NewNop(), false, func(db *compute.DB) error {
 		killed := false
@@ -201,5 +206,5 @@ func (c *operated) testLostNode(t *testing.T) {
 	watch.signal(os.Interrupt)
 	watch.wait(exitOK)
 	expectRun(t, exitCheckFailed, "systemctl start", c.with("doctor")...)
-	expectRun(t, exitOK, "tables 3", c.with("backup", filepath.Join(t.TempDir(), "backup"))...)
+	expectRun(t, exitOK, "tables 3", c.with("backup", c.patience, filepath.Join(t.TempDir(), "backup"))...)
 }
