@@ -51,7 +51,7 @@ type Workers interface {
 	// Refresh returns once the workers have dropped what they knew of tables, suspended or not.
 	Refresh(ctx context.Context) error
 	// Fill copies a partition to its building copy on the given node, under load, and makes it durable.
-	// It fails if the epoch is not, or stops being, the given one.
+	// It fails if the epoch is not, or stops being, the given one. Several calls may run at once.
 	Fill(ctx context.Context, epoch uint64, partition, node int) error
 }
 
@@ -100,6 +100,8 @@ type Member struct {
 	view      *cluster.View
 	viewed    chan struct{} // closed when view is replaced
 	obstacle  error         // why the workers are not attached
+
+	attachedTo []control.Node // the connections that hold the latest session's rings
 }
 
 // Join returns once the workers have been resumed in an active epoch, which it recovers first if need be.
@@ -164,6 +166,8 @@ func (m *Member) poke() {
 // keepLease renews the lease, or takes another when it has run out.
 func (m *Member) keepLease() {
 	lease, interval := m.lease, m.timeout
+	expiry := time.AfterFunc(time.Until(lease.Until), m.hangUp)
+	defer expiry.Stop()
 	for sleep(m.ctx, interval); m.ctx.Err() == nil; sleep(m.ctx, interval) {
 		ctx, cancel := context.WithTimeout(m.ctx, max(2*m.timeout, time.Second))
 		err := lease.Renew(ctx)
@@ -183,6 +187,7 @@ func (m *Member) keepLease() {
 			continue
 		}
 		interval = m.timeout
+		expiry.Reset(time.Until(lease.Until))
 		m.mu.Lock()
 		m.lease, m.until = lease, lease.Until
 		if lost {
@@ -193,6 +198,19 @@ func (m *Member) keepLease() {
 			m.config.Workers.SetLease(m.until)
 		}
 		m.mu.Unlock()
+	}
+}
+
+// hangUp makes the other members recover this one. Past its lease its workers
+// stand still, and would keep their locks for as long as it cannot reach etcd.
+func (m *Member) hangUp() {
+	m.mu.Lock()
+	nodes := m.attachedTo
+	m.mu.Unlock()
+	for _, node := range nodes {
+		if node != nil {
+			_ = node.Close() // Its peer dials again.
+		}
 	}
 }
 

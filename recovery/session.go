@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,6 +15,9 @@ import (
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/placement"
 )
+
+// parallelFills is how many copies are filled at once. Each spends most of its time waiting for syncs and locks.
+const parallelFills = 8
 
 // session is a member's attachment to one epoch.
 type session struct {
@@ -44,6 +48,7 @@ func (m *Member) attach(state *cluster.State, access Access, term int) error {
 		return err
 	}
 	m.mu.Lock()
+	m.attachedTo = access.Nodes
 	if term == m.term {
 		m.resumed = term
 		m.config.Workers.SetLease(m.until)
@@ -94,22 +99,38 @@ func (m *Member) startFill(s *session) {
 	var ctx context.Context
 	ctx, s.stopFill = context.WithCancel(m.ctx)
 	m.tasks.Go(func() {
-		filled := []int{}
-		for index, p := range s.config.Partitions {
-			of, building := p.Building()
-			if !building || ctx.Err() != nil {
-				continue
-			}
-			if err := m.config.Workers.Fill(ctx, s.config.Epoch, index, of.Node); err == nil {
-				filled = append(filled, index)
-			} else if ctx.Err() == nil {
-				m.log.Info("a copy was not filled", zap.Int("partition", index), zap.Error(err))
-			}
-		}
+		filled := m.fill(ctx, s.config)
 		if len(filled) == 0 {
 			sleep(ctx, leaseTimeouts*m.timeout) // Starting over costs everyone an epoch change.
 		}
 		s.filled.Store(&filled)
 		m.poke()
 	})
+}
+
+// fill returns the partitions whose building copies it has filled.
+func (m *Member) fill(ctx context.Context, config *placement.Config) (filled []int) {
+	done, slots := make([]bool, len(config.Partitions)), make(chan struct{}, parallelFills)
+	var fills sync.WaitGroup
+	for index, p := range config.Partitions {
+		of, building := p.Building()
+		if !building || ctx.Err() != nil {
+			continue
+		}
+		slots <- struct{}{}
+		fills.Go(func() {
+			defer func() { <-slots }()
+			err := m.config.Workers.Fill(ctx, config.Epoch, index, of.Node)
+			if done[index] = err == nil; err != nil && ctx.Err() == nil {
+				m.log.Info("a copy was not filled", zap.Int("partition", index), zap.Error(err))
+			}
+		})
+	}
+	fills.Wait()
+	for index := range done {
+		if done[index] {
+			filled = append(filled, index)
+		}
+	}
+	return filled
 }

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -32,6 +34,7 @@ type steering struct {
 	stalledRevision int64
 	stalledSince    time.Time
 	losingSince     time.Time
+	repaired        time.Time // when this member last changed the epoch because of a failure
 }
 
 // suspicion is a failed request, which counts against the node unless a later epoch explains it.
@@ -90,7 +93,7 @@ func (m *Member) report(err error) {
 		return
 	}
 	m.mu.Lock()
-	repeated := m.obstacle != nil && m.obstacle.Error() == err.Error()
+	repeated := m.obstacle != nil && gist(m.obstacle) == gist(err)
 	m.obstacle = err
 	m.mu.Unlock()
 	if !repeated {
@@ -99,6 +102,14 @@ func (m *Member) report(err error) {
 	if errors.As(err, new(permanent)) || errors.Is(err, control.ErrSecret) || errors.Is(err, control.ErrNoRings) {
 		m.finishJoin(err)
 	}
+}
+
+// gist is an error's text without the details of a connection, whose port differs with each attempt.
+func gist(err error) string {
+	if conn, ok := errors.AsType[*net.OpError](err); ok {
+		return strings.Replace(err.Error(), conn.Error(), "", 1)
+	}
+	return err.Error()
 }
 
 func (m *Member) finishJoin(err error) {
@@ -300,6 +311,7 @@ func (m *Member) repair(view *cluster.View, survey *survey) error {
 			return nil
 		}
 	}
+	defer func() { m.repaired = time.Now() }()
 	return m.change(view, survey, change)
 }
 
@@ -355,11 +367,11 @@ func (m *Member) maintain(view *cluster.View, survey *survey) error {
 		return nil
 	}
 	// Callers first get a moment to catch up after a failure. The last recoverer goes first, which saves a race.
-	delay := m.timeout / 2
+	due := m.repaired.Add(m.timeout / 2)
 	if working && recoverer.ID != m.id {
-		delay = m.timeout
+		due = s.since.Add(m.timeout)
 	}
-	if !m.passed(s.since.Add(delay)) {
+	if !m.passed(due) {
 		return nil
 	}
 	return m.change(view, survey, change)
