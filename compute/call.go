@@ -32,7 +32,8 @@ func urgent(ctx context.Context) bool {
 // will be repeated may see records that were never there together; whatever it returns, and
 // even its panic, is discarded. Any error other than [ErrUnknownOutcome] means that nothing was written.
 //
-// If fn blocks, its locks are lent to others after 25 ms, and it runs again if they change its records.
+// If fn blocks, its locks are lent to others after 25 ms, and it runs again if they change its
+// records. That time doubles whenever it is used up, so a slow fn still finishes.
 func (db *DB) Update(ctx context.Context, fn func(tx *Tx) error, options ...TxOption) error {
 	return db.transact(ctx, fn, false, options)
 }
@@ -55,8 +56,10 @@ type Job struct {
 	ReadOnly, Priority bool
 	// Run is like the callback of Update, except that it runs on a worker and that its panic becomes an error.
 	// If Run or Done blocks, another goroutine takes over the worker within a few milliseconds.
+	// Neither may call runtime.LockOSThread.
 	Run func(tx *Tx) error
 	// Done, if not nil, is called once with the outcome. It may be called before Submit returns.
+	// Its panic ends the program, as on any goroutine.
 	Done func(err error)
 
 	// Rounds is the round trips that the job waited for, and Retries how often it lost a race. They are set for Done.
@@ -65,10 +68,13 @@ type Job struct {
 	call call
 }
 
-// Submit starts a job and does not wait for it.
+// Submit starts a job and does not wait for it. It panics if the job is in flight already.
 func (db *DB) Submit(ctx context.Context, job *Job) {
 	c := &job.call
-	if c.db != db {
+	if c.job == job {
+		panic("hdtx: a job was submitted again before its Done")
+	}
+	if c.db != db || c.Owner != c {
 		c.init(db)
 	}
 	c.job, c.Ctx, c.Options, c.Keys = job, ctx, store.Options{ReadOnly: job.ReadOnly, Priority: job.Priority || urgent(ctx)}, c.Keys[:0]
@@ -76,10 +82,19 @@ func (db *DB) Submit(ctx context.Context, job *Job) {
 	if err == nil && (db.pool.closing.Load() || !c.worker.post(message{call: c, kind: submit})) {
 		err = ErrClosed
 	}
-	if err != nil && job.Done != nil {
-		job.Rounds, job.Retries = 0, 0
-		go job.Done(err) // A Done that submits again must not recurse.
+	if err != nil {
+		c.Rounds, c.Retries = 0, 0
+		go c.endJob()(err) // A Done that submits again must not recurse.
 	}
+}
+
+// endJob gives the job back to its owner, and returns what to tell the outcome to.
+func (c *call) endJob() (done func(error)) {
+	job := c.job
+	if job.Rounds, job.Retries, c.job = c.Rounds, c.Retries, nil; job.Done == nil {
+		return func(error) {}
+	}
+	return job.Done
 }
 
 func (c *call) declare(job *Job) error {
@@ -110,8 +125,10 @@ type call struct {
 	engine.Call
 	db     *DB
 	worker *worker
-	tx     Tx
-	job    *Job // nil for Update and View
+	job    *Job // while it is in flight
+	jobTx  Tx
+	// unusedTxs are for Update and View, whose calls are pooled: a Tx that was kept by mistake must stay ended.
+	unusedTxs []Tx
 	// runner is the worker's coroutine that the callback runs on. If it is nil, the callback
 	// has a goroutine to itself, which gets its turns through the channel.
 	runner *runner
@@ -121,18 +138,19 @@ type call struct {
 
 func (c *call) init(db *DB) {
 	*c = call{db: db, worker: db.pool.next(), turns: make(chan engine.Step, 1)}
-	c.Owner, c.tx.call = c, c
+	c.Owner, c.jobTx.call = c, c
 }
 
 // fetch waits until the transaction has what the callback has asked for.
-func (c *call) fetch() {
+func (tx *Tx) fetch() {
+	c := tx.call
 	if c.runner != nil && c.runner.fetch(c) {
 		return
 	}
 	if c.worker.post(message{call: c, kind: fetch}) {
 		<-c.turns
 	} else {
-		c.tx.txn.Fail(ErrClosed)
+		tx.txn.Fail(ErrClosed)
 	}
 }
 
@@ -171,13 +189,17 @@ var errAbandoned = errors.New("the transaction's callback did not return")
 
 // runHere runs the callback once on the caller's goroutine, and returns the call's next step.
 func (c *call) runHere(fn func(*Tx) error) (step engine.Step) {
-	returned := false
+	if len(c.unusedTxs) == 0 {
+		c.unusedTxs = make([]Tx, 64)
+	}
+	tx, returned := &c.unusedTxs[0], false
+	c.unusedTxs = c.unusedTxs[1:]
 	defer func() {
 		if returned {
 			return
 		}
 		// The panic is recovered only if it came of inconsistent reads, so that any other keeps its stack.
-		c.tx.txn = nil
+		tx.txn = nil
 		step = c.handBack(message{call: c, kind: outcome, err: errAbandoned})
 		if step == engine.Start && recover() == nil { // The goroutine is exiting.
 			for step == engine.Start {
@@ -185,9 +207,9 @@ func (c *call) runHere(fn func(*Tx) error) (step engine.Step) {
 			}
 		}
 	}()
-	c.tx.txn = c.Txn()
-	err := fn(&c.tx)
-	c.tx.txn, returned = nil, true
+	tx.call, tx.txn = c, c.Txn()
+	err := fn(tx)
+	tx.txn, returned = nil, true
 	return c.handBack(message{call: c, kind: outcome, err: err})
 }
 
@@ -195,7 +217,7 @@ func (c *call) runHere(fn func(*Tx) error) (step engine.Step) {
 func (c *call) runJob() (err error) {
 	returned := false
 	defer func() {
-		c.tx.txn = nil
+		c.jobTx.txn = nil
 		if returned {
 			return
 		}
@@ -206,15 +228,15 @@ func (c *call) runJob() (err error) {
 			c.returnFromAfar(errAbandoned)
 		}
 	}()
-	c.tx.txn = c.Txn()
-	err = c.job.Run(&c.tx)
+	c.jobTx.txn = c.Txn()
+	err = c.job.Run(&c.jobTx)
 	returned = true
 	return err
 }
 
 // returnFromAfar gives a job's result to a worker that another goroutine drives by now.
 func (c *call) returnFromAfar(err error) {
-	if !c.worker.post(message{call: c, kind: outcome, err: err}) && c.job.Done != nil {
-		c.job.Done(ErrClosed)
+	if !c.worker.post(message{call: c, kind: outcome, err: err}) {
+		c.endJob()(ErrClosed)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -95,6 +96,39 @@ func TestABlockedCallbackStallsNobody(t *testing.T) {
 		wantCount(t, db, table, 0, 11)
 		wantCount(t, db, table, 2, 1)
 	})
+}
+
+func TestManyBlockedJobsAreNotTakenOverOneByOne(t *testing.T) {
+	db := throwAway(t)
+	const jobs = 500
+	var started, finished sync.WaitGroup
+	var onWorker atomic.Int64
+	release := make(chan struct{})
+	started.Add(jobs)
+	finished.Add(jobs)
+	var last *compute.Job
+	for range jobs {
+		last = &compute.Job{Done: func(error) { finished.Done() }, Run: func(*compute.Tx) error {
+			if strings.Contains(string(debug.Stack()), ".drive(") {
+				onWorker.Add(1)
+			}
+			started.Done()
+			<-release
+			return nil
+		}}
+		db.Submit(background, last)
+	}
+	started.Wait()
+	defer func() {
+		close(release)
+		if finished.Wait(); recover() == nil {
+			t.Error("a job in flight was submitted again")
+		}
+	}()
+	if n := onWorker.Load(); n == 0 || n > jobs/2 {
+		t.Errorf("%d of %d blocking jobs each held up the worker", n, jobs)
+	}
+	db.Submit(background, last)
 }
 
 func TestACancelledCallbackWritesNothing(t *testing.T) {

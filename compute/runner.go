@@ -1,7 +1,9 @@
 package compute
 
 import (
+	"fmt"
 	"iter"
+	"runtime/debug"
 	"sync/atomic"
 	"time"
 )
@@ -33,6 +35,17 @@ func (w *worker) supervise() {
 	}
 }
 
+// replaceDriver takes over from a driver that is stuck in a callback. If that keeps happening, jobs get
+// goroutines for a while, or many that block would hold up the worker for a few milliseconds each.
+func (w *worker) replaceDriver() {
+	const wary = 50 * time.Millisecond
+	if w.now = clock(); w.now-max(w.replacedAt, w.waryUntil) < wary {
+		w.waryUntil = w.now + wary
+	}
+	w.replacedAt = w.now
+	w.supervise()
+}
+
 func (w *worker) spareRunner() *runner {
 	if last := len(w.spareRunners) - 1; last >= 0 {
 		r := w.spareRunners[last]
@@ -41,6 +54,11 @@ func (w *worker) spareRunner() *runner {
 	}
 	r := &runner{w: w}
 	r.resume, r.stop = iter.Pull(func(yield func(*runner) bool) {
+		defer func() {
+			if cause := recover(); cause != nil { // iter.Pull would pass it on without its stack.
+				panic(fmt.Sprintf("%v\n\n%s", cause, debug.Stack()))
+			}
+		}()
 		r.yield = yield
 		w.drive(r)
 	})

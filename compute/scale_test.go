@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/hdtx/hdtx/compute"
 )
@@ -82,14 +83,15 @@ func TestOverheadOfSmallRecords(t *testing.T) {
 	}
 }
 
+func heap() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
+}
+
 func TestCachesStayWithinTheirSize(t *testing.T) {
 	const cache, keys = 4 << 20, 600_000
-	heap := func() int {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&stats)
-		return int(stats.HeapAlloc)
-	}
 	db := throwAway(t, onePool(512<<20), func(o *compute.Options) { o.CacheSize = cache })
 	plain, sealed := newTable(t, db, "plain"), newTable(t, db, "sealed")
 	before := heap()
@@ -112,8 +114,8 @@ func TestCachesStayWithinTheirSize(t *testing.T) {
 }
 
 func TestLargestTransactions(t *testing.T) {
-	db := throwAway(t, func(o *compute.Options) { o.Size = 512 << 20 })
-	table := newTable(t, db, "t")
+	db := throwAway(t, func(o *compute.Options) { o.Size, o.CacheSize = 512<<20, 1<<20 })
+	table, before := newTable(t, db, "t"), heap()
 	write := func(records, size int) error {
 		value := make([]byte, size)
 		return db.Update(background, func(tx *compute.Tx) error {
@@ -148,6 +150,11 @@ func TestLargestTransactions(t *testing.T) {
 		t.Fatalf("a large value came back with %d bytes", len(value))
 	}
 	sound(t, db)
+	for tries := 0; heap()-before > 8<<20; tries++ {
+		if time.Sleep(100 * time.Millisecond); tries == 300 {
+			t.Fatalf("an idle store keeps %d bytes", heap()-before)
+		}
+	}
 }
 
 func TestScanSplitsUpLargeValues(t *testing.T) {

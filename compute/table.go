@@ -66,8 +66,8 @@ func (db *DB) DropTable(ctx context.Context, name string) error {
 	})
 }
 
-// Seal makes the table immutable for good. Compute nodes then cache its records and never
-// validate them, so that reading one again costs no request. It can still be dropped.
+// Seal makes the table immutable for good. Compute nodes then never validate its records,
+// and cache those up to 32 KiB, so that reading one again costs no request. It can still be dropped.
 func (t *Table) Seal(ctx context.Context) error {
 	return t.db.pool.task(ctx, func(k *store.Task) error { return k.Seal(t.stored) })
 }

@@ -53,7 +53,7 @@ func (tx *Tx) get(t *Table, key []byte, forUpdate bool) ([]byte, error) {
 		if value, ready, err := tx.txn.Get(t.stored, key, forUpdate); ready {
 			return value, err
 		}
-		tx.call.fetch()
+		tx.fetch()
 	}
 }
 
@@ -71,7 +71,7 @@ func (tx *Tx) Fetch(keys ...Key) error {
 		allReady = allReady && ready
 	}
 	if !allReady {
-		tx.call.fetch()
+		tx.fetch()
 	}
 	return tx.Err()
 }
@@ -105,7 +105,7 @@ const iterationBuckets = 255
 
 // All iterates over a table, in no order, as serializably as Get: a key that another transaction
 // adds is a conflict. A key that the loop itself adds may or may not be yielded. Each record counts
-// towards [MaxTxRecords]; see [Table.All] for larger tables. An error ends the loop, is then in
+// towards the limits, a few thousand ahead of the loop; see [Table.All] for larger tables. An error ends the loop, is then in
 // [Tx.Err], and fails the transaction.
 func (tx *Tx) All(t *Table) iter.Seq2[[]byte, []byte] {
 	return func(yield func(key, value []byte) bool) {
@@ -129,7 +129,7 @@ func (tx *Tx) All(t *Table) iter.Seq2[[]byte, []byte] {
 
 func (tx *Tx) scan(t *Table, from, to store.Cursor, buckets int) (iter.Seq2[[]byte, []byte], store.Cursor, error) {
 	scan := tx.txn.Scan(t.stored, from, to, buckets)
-	tx.call.fetch()
+	tx.fetch()
 	return tx.txn.Scanned(scan)
 }
 
@@ -145,7 +145,7 @@ func (tx *Tx) Version(t *Table, key []byte) (Version, error) {
 // Changed reports whether another transaction has written, created or deleted a key since it had
 // version v, even if the value is the same again. It never misses a change. It may report one that
 // did not happen only if the key is absent and many keys near it have been deleted and replaced,
-// or if its value is over 16 KiB and was moved to make room.
+// if its value is over 16 KiB and was moved to make room, or if its table has been sealed since.
 func (tx *Tx) Changed(t *Table, key []byte, v Version) (bool, error) {
 	_, changed, err := tx.version(t, key, v)
 	return changed, err
@@ -165,6 +165,6 @@ func (tx *Tx) version(t *Table, key []byte, since Version) (Version, bool, error
 		if v, changed, ready, err := tx.txn.Version(t.stored, key, since.stored); ready {
 			return Version{v}, changed, err
 		}
-		tx.call.fetch()
+		tx.fetch()
 	}
 }

@@ -115,8 +115,7 @@ func TestRefusedWritesFailTheWholeTransaction(t *testing.T) {
 	wantError(t, db.View(background, func(tx *compute.Tx) error { return tx.Put(table, nil, nil) }), compute.ErrReadOnly)
 	var kept *compute.Tx
 	check(t, db.View(background, func(tx *compute.Tx) error { kept = tx; return nil }))
-	_, err := kept.Get(table, nil)
-	wantError(t, err, compute.ErrTxDone)
+	wantError(t, db.Update(background, func(*compute.Tx) error { return kept.Put(table, nil, nil) }), compute.ErrTxDone)
 }
 
 func TestIterationSeesOwnWrites(t *testing.T) {
@@ -177,6 +176,24 @@ func TestChangedSeesEveryKindOfChangeAndNoOther(t *testing.T) {
 			t.Errorf("case %d: Changed is %v", i, changed)
 		}
 	}
+}
+
+func TestChangedSeesAWriteBeforeASeal(t *testing.T) {
+	db := throwAway(t)
+	table := newTable(t, db, "t")
+	var version compute.Version
+	check(t, db.Update(background, func(tx *compute.Tx) (err error) {
+		version, err = tx.Version(table, nil)
+		return errors.Join(err, tx.Put(table, nil, nil))
+	}))
+	check(t, table.Seal(background))
+	check(t, db.View(background, func(tx *compute.Tx) error {
+		changed, err := tx.Changed(table, nil, version)
+		if err == nil && !changed {
+			err = errors.New("the insert was missed")
+		}
+		return err
+	}))
 }
 
 func TestARerunMayWriteAValueOfAnotherSize(t *testing.T) {

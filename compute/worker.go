@@ -15,6 +15,8 @@ const (
 	flushAt = 64
 	// spinTime is how long a worker polls for a completion before it sleeps.
 	spinTime = 50 * time.Microsecond
+	// restTime is how long it is idle before it gives back the memory that it kept for reuse.
+	restTime = time.Second
 )
 
 var clockOrigin = time.Now()
@@ -37,14 +39,17 @@ type worker struct {
 	stopping     bool
 	now          time.Duration
 	activeAt     time.Duration // when it last had work
+	shrunkAt     time.Duration // activeAt, when it last did
 	alone        bool          // there is no other processor for the goroutines that it wakes
+	replacedAt   time.Duration // when the watchdog last replaced the driver
+	waryUntil    time.Duration // until when each callback of a job gets a goroutine
 	whenQuiet    func()
 }
 
 func newWorker(options engine.Options) *worker {
 	w := &worker{engine: engine.New(options), stopped: make(chan struct{}), alone: runtime.GOMAXPROCS(0) == 1}
 	w.alarm, w.inbox.timer = make(chan struct{}, 1), time.NewTimer(0)
-	w.watchdog.init(w.supervise)
+	w.watchdog.init(w.replaceDriver)
 	return w
 }
 
@@ -67,7 +72,8 @@ func (w *worker) drive(r *runner) {
 		}
 		w.engine.Flush()
 		if w.stopping && w.engine.NextTimer() > w.now && w.closeIfEmpty() {
-			w.retire()
+			w.stopSpareRunners()
+			close(w.stopped)
 			return
 		}
 		w.engine.Poll()
@@ -96,15 +102,21 @@ func (w *worker) give(r *runner, turn engine.Turn) bool {
 		c.turns <- turn.Step
 		w.wokeCaller = true
 		return true
+	case turn.Step == engine.Start && w.now < w.waryUntil:
+		go func() { c.returnFromAfar(c.runJob()) }()
+		w.wokeCaller = true
+		return true
 	case turn.Step == engine.Start:
 		return r.runJob(c)
 	}
-	job := c.job
-	if job.Rounds, job.Retries = c.Rounds, c.Retries; job.Done == nil {
+	done, err := c.endJob(), c.Err
+	if w.now < w.waryUntil {
+		go done(err)
+		w.wokeCaller = true
 		return true
 	}
 	r.enter()
-	job.Done(c.Err)
+	done(err)
 	return r.leave()
 }
 
@@ -165,7 +177,13 @@ func (w *worker) idle() {
 		endpoint = c.Endpoint()
 	default:
 		w.givenUp.Store(false)
-		c.Shrink()
+		if rested := w.now - w.activeAt; rested < restTime {
+			wait = min(wait, restTime-rested)
+		} else if w.shrunkAt != w.activeAt {
+			w.shrunkAt = w.activeAt
+			w.engine.Shrink()
+			w.stopSpareRunners()
+		}
 	}
 	w.sleep(endpoint, wait)
 }
@@ -188,10 +206,9 @@ func (w *worker) stats() (s engine.Stats) {
 	return s
 }
 
-func (w *worker) retire() {
+func (w *worker) stopSpareRunners() {
 	for _, r := range w.spareRunners {
 		r.stop()
 	}
 	w.spareRunners = nil
-	close(w.stopped)
 }

@@ -229,6 +229,16 @@ func (c *Coordinator) Endpoint() fabric.Endpoint { return c.endpoint }
 // Failure returns the error that stopped the coordinator, if any, and the node that caused it.
 func (c *Coordinator) Failure() (node int, err error) { return c.failedNode, c.failure }
 
+// Shrink gives back the memory, registered or not, that large or many transactions needed. Call it when idle.
+func (c *Coordinator) Shrink() {
+	c.shrink()
+	c.open, c.spare, c.words.spare = append([]*Txn(nil), c.open...), scratch.Pool[Txn]{}, scratch.Pool[word]{}
+	c.delayed, c.spareDelayed, c.suspects, c.path = append([]delayed(nil), c.delayed...), nil, append([]*Txn(nil), c.suspects...), nil
+	if c.words.count == 0 {
+		c.words.chains = nil
+	}
+}
+
 // Stop lets go of the endpoint and its buffers. Afterwards only Abandon and Txn.Close may be called.
 func (c *Coordinator) Stop() { c.stopped = true }
 

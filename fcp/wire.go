@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/bits"
+	"slices"
 	"time"
 
 	"github.com/hdtx/hdtx/internal/fabric"
@@ -154,15 +155,15 @@ func (w *wire) addBlocks(slab fabric.Buffer) {
 	}
 }
 
-// Shrink gives back the registered memory that large transactions needed. Call it when idle.
-func (w *wire) Shrink() {
+func (w *wire) shrink() {
+	w.batches, w.current.events = scratch.Pool[batch]{}, append([]event(nil), w.current.events...)
 	if len(w.slabs) <= keptSlabs || len(w.blocks) != len(w.slabs)*(slabSize/blockSize) {
 		return
 	}
 	for _, slab := range w.slabs[keptSlabs:] {
 		w.endpoint.Free(slab)
 	}
-	w.slabs, w.blocks = w.slabs[:keptSlabs], nil
+	w.slabs, w.blocks, w.current.blocks = slices.Clone(w.slabs[:keptSlabs]), nil, nil
 	for _, slab := range w.slabs {
 		w.addBlocks(slab)
 	}

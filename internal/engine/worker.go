@@ -238,6 +238,17 @@ func (w *Worker) NextTimer() time.Duration {
 	return min(next, w.c.NextTimer())
 }
 
+// Shrink gives back the memory that was kept for reuse. Call it when the worker has been idle for a while.
+func (w *Worker) Shrink() {
+	w.active, w.spare = append([]*run(nil), w.active...), scratch.Pool[run]{}
+	if w.intents != nil {
+		clear(w.intents[:])
+	}
+	if !w.paused {
+		w.c.Shrink()
+	}
+}
+
 // Close fails every call that has not begun to commit, and all later ones.
 func (w *Worker) Close() {
 	w.closed = true

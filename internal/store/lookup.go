@@ -100,7 +100,7 @@ func (t *Txn) lookUpInIndex(e *entry, ts *tableState, locked, immutable bool) bo
 		case !ok:
 			return err != nil && t.conclude(e, false, 0, err)
 		case r.table == ts.id && bytes.Equal(r.key, e.key):
-			if e.ref = candidate; !immutable {
+			if e.ref = candidate; !immutable || len(r.extents) > 0 {
 				t.s.addresses.put(e.hash, uint64(candidate))
 			}
 			return t.found(e, h, &r, immutable)

@@ -2,7 +2,9 @@ package store
 
 import (
 	"errors"
+	"fmt"
 	"iter"
+	"runtime/debug"
 	"time"
 
 	"github.com/hdtx/hdtx/fcp"
@@ -56,7 +58,7 @@ func (s *Store) start(work func(*Task) error) *job {
 		defer func() {
 			delete(s.tasks, k)
 			if r := recover(); r != nil && r != (stopped{}) {
-				panic(r)
+				panic(fmt.Sprintf("%v\n\n%s", r, debug.Stack())) // iter.Pull would pass it on without its stack.
 			}
 		}()
 		k.yield = yield

@@ -362,6 +362,7 @@ type Version struct {
 	table   uint32
 	deletes uint32 // of its bucket, if the key is absent
 	stamp   uint64
+	sealed  bool // A sealed table keeps no stamps at hand.
 }
 
 // Version returns the key's version as the transaction found it, and whether it has changed since
@@ -373,7 +374,7 @@ func (t *Txn) Version(table *Table, key []byte, since Version) (v Version, chang
 	}
 	e := &t.entries[i]
 	e.observed, e.exact = true, true
-	v = Version{table.ID, e.deletes, e.stamp}
-	changed = v.table != since.table || v.stamp != since.stamp || !e.present && later(e.lastDelete, since.deletes)
+	v = Version{table.ID, e.deletes, e.stamp, e.immutable}
+	changed = v.table != since.table || v.sealed != since.sealed || v.stamp != since.stamp || !e.present && later(e.lastDelete, since.deletes)
 	return v, changed, true, e.err
 }
