@@ -12,7 +12,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spf13/cobra"
+
 	"github.com/hdtx/hdtx/bench"
+	"github.com/hdtx/hdtx/bench/tpcc"
 	"github.com/hdtx/hdtx/compute"
 	"github.com/hdtx/hdtx/internal/cluster/etcdtest"
 	"github.com/hdtx/hdtx/verbs"
@@ -25,14 +28,35 @@ var smallScales = map[string][]string{
 	"micro":     {"--scale=500", "--priority=20"},
 }
 
+func slowMachine() bool { return os.Getenv(testEnvPrefix+"SLOW") == "1" }
+
+// shrinkTPCC gives the command a warehouse that an emulated machine loads in seconds. Even --small takes it minutes.
+func shrinkTPCC() {
+	for i, command := range workloads {
+		if cmd, _ := command(); cmd.Name() == "tpcc" {
+			workloads[i] = func() (*cobra.Command, newWorkload) {
+				return cmd, func() (bench.Workload, error) { return tpcc.New(tpcc.Size{Warehouses: 1, Customers: 30, Items: 200}) }
+			}
+		}
+	}
+}
+
 // testBed is a fabric, and the settings that suit the machine.
 type testBed struct{ fabric, host, duration, failureTimeout string }
 
 func newBed(fabric, host string) testBed {
-	if os.Getenv(testEnvPrefix+"SLOW") == "1" {
-		return testBed{fabric, host, "2s", "2m"}
+	if slowMachine() {
+		return testBed{fabric, host, "1s", "2m"}
 	}
 	return testBed{fabric, host, "300ms", "20s"}
+}
+
+// size is that of a memory node's pool. Registering it takes an emulated machine long.
+func (b testBed) size() string {
+	if slowMachine() {
+		return "32MiB"
+	}
+	return "96MiB"
 }
 
 func tcpBed() testBed { return newBed("tcp", "127.0.0.1") }
@@ -71,7 +95,7 @@ func (p benchProcess) report(t *testing.T) (report bench.Report) {
 func (b testBed) cluster(t *testing.T, size int) (flags []string, nodes []*process, addrs []string) {
 	flags = []string{"--etcd=" + etcdtest.Start(t).URL, "--secret-file=" + writeFile(t, "secret", "the secret of this test's cluster\n")}
 	for range size {
-		node, addr := startMemnode(t, nil, append(flags, "--durability=memory", "--fabric", b.fabric,
+		node, addr := startMemnode(t, nil, append(flags, "--durability=memory", "--fabric", b.fabric, "--size", b.size(),
 			"--listen", net.JoinHostPort(b.host, "0"), "--failure-timeout", b.failureTimeout)...)
 		nodes, addrs = append(nodes, node), append(addrs, addr)
 	}
@@ -82,7 +106,7 @@ func (b testBed) cluster(t *testing.T, size int) (flags []string, nodes []*proce
 func (b testBed) testOwnNodes(t *testing.T) {
 	for workload := range smallScales {
 		t.Run(workload, func(t *testing.T) {
-			report := b.bench(t, workload, "--size=96MiB").report(t)
+			report := b.bench(t, workload, "--size", b.size()).report(t)
 			children := 2
 			if b.fabric == "local" {
 				children = 0

@@ -18,6 +18,9 @@ const asCommand = testEnvPrefix + "AS_COMMAND"
 
 func TestMain(m *testing.M) {
 	if os.Getenv(asCommand) != "" {
+		if slowMachine() {
+			shrinkTPCC()
+		}
 		main()
 	}
 	os.Exit(m.Run())
