@@ -115,6 +115,20 @@ func TestDamageToEveryReplicaIsAnError(t *testing.T) {
 	check(t, e.DropTable(background, "t"))
 }
 
+func TestCheckOverwritesNeitherOfTwoIntactReplicas(t *testing.T) {
+	for stale := range 2 {
+		e := newExposed(t, []byte(needle+"1"))
+		old := bytes.Clone(e.object(stale, recordPrefix)[:layout.Granule])
+		put(t, e.DB, e.table, []byte("k"), []byte(needle+"2"))
+		settle(e.DB)
+		copy(e.object(stale, recordPrefix), old)
+		e.wantProblem(t, "disagree")
+		if !bytes.Contains(e.object(1-stale, recordPrefix)[:layout.Granule], []byte(needle+"2")) {
+			t.Fatal("the current replica was overwritten")
+		}
+	}
+}
+
 func TestCheckFindsALeak(t *testing.T) {
 	e := newExposed(t, []byte(needle))
 	header := bytes.Clone(e.object(0, recordPrefix)[:layout.HeaderSize])

@@ -217,3 +217,25 @@ func TestARerunMayWriteAValueOfAnotherSize(t *testing.T) {
 	}
 	sound(t, db)
 }
+
+// The first run's blind write finds a key that the second run's older image of the bucket lacks.
+func TestARerunsIterationSeesAKeyThatAnEarlierRunWroteBlindly(t *testing.T) {
+	db := throwAway(t)
+	table, switches := newTable(t, db, "t"), newTable(t, db, "switches")
+	runs, seen := 0, 0
+	check(t, db.Update(background, func(tx *compute.Tx) error {
+		_, _ = tx.GetForUpdate(switches, nil)
+		runs, seen = runs+1, 0
+		for range tx.All(table) {
+			seen++
+		}
+		if runs == 1 {
+			put(t, db, table, number(1), nil)
+			put(t, db, switches, nil, number(1))
+		}
+		return errors.Join(tx.Put(table, number(1), nil), tx.Put(switches, nil, number(2)))
+	}))
+	if seen != 1 {
+		t.Fatalf("the committed run saw %d keys", seen)
+	}
+}

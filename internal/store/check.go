@@ -304,16 +304,20 @@ func (c *checker) object(x *fcp.Txn, a layout.Addr, images []layout.Object, repl
 		c.problem("%v: no replica has an intact object at %#x", fcp.ErrCorrupt, a)
 		return images[0]
 	}
+	// A replica that is intact and yet differs was rolled back, and nothing here says which one that is.
 	for i, image := range images {
-		switch {
-		case good == nil && seed.Live(a, image):
-			x.WriteRaw(a, make([]byte, layout.HeaderSize), replicas[i])
-		case good != nil && !(sound(image) && bytes.Equal(image[8:image.Size()], good[8:])):
-			x.WriteRaw(a, good, replicas[i])
-		default:
-			continue
+		if sound(image) && (good == nil || !bytes.Equal(image[8:image.Size()], good[8:])) {
+			c.problem("replicas %d and %d disagree on the object at %#x: one has lost writes", replicas[0], replicas[i], a)
+			return good
 		}
-		note(&c.report.Repaired, "the object at %#x was wrong on replica %d", a, replicas[i])
+	}
+	for i, image := range images {
+		if good != nil && !sound(image) {
+			x.WriteRaw(a, good, replicas[i])
+			note(&c.report.Repaired, "the object at %#x was wrong on replica %d", a, replicas[i])
+		} else if seed.Live(a, image) && good == nil {
+			c.problem("replica %d has a damaged object at %#x, where the primary has none", replicas[i], a)
+		}
 	}
 	return good
 }

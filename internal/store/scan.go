@@ -89,6 +89,12 @@ func (t *Txn) resolveScan(sc *scan) bool {
 	if sc.resolved, sc.err = true, err; err == nil {
 		sc.to = at
 	}
+	// An earlier run's write may have found a key that is newer than these buckets. It must be shown, and so watched.
+	for i := range t.entries {
+		if e := &t.entries[i]; e.blind && e.present && !e.dirty && e.table.ID == sc.table.ID && sc.from <= position(e.hash) && position(e.hash) < sc.to {
+			t.need(int32(i), false)
+		}
+	}
 	return true
 }
 
