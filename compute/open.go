@@ -25,7 +25,7 @@ func Open(ctx context.Context, options Options) (*DB, error) {
 		return nil, err
 	}
 	options.FailureTimeout = cmp.Or(options.FailureTimeout, recovery.DefaultFailureTimeout)
-	site := &site{config: recovery.Config{FailureTimeout: options.FailureTimeout, Logger: options.Logger}}
+	site := &site{config: recovery.Config{FailureTimeout: options.FailureTimeout, Release: options.Release, Logger: options.Logger}}
 	var err error
 	if len(options.Etcd)+len(options.Addrs) > 0 {
 		err = site.openRemote(ctx, &options)

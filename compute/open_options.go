@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -11,6 +12,7 @@ import (
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/internal/placement"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // Durability says what an acknowledged commit survives.
@@ -23,6 +25,20 @@ const (
 	Pmem = persist.Pmem
 	// Memory commits are in every replica's memory, and do not outlive its machine.
 	Memory = persist.Memory
+)
+
+// Release says who copies a committed image from a memory node's log to its record.
+type Release = offload.Mode
+
+const (
+	// ReleaseAuto is ReleaseNIC on each node whose card has passed its self-test, and ReleaseRemote on the others.
+	ReleaseAuto = offload.Auto
+	// ReleaseNIC has a ConnectX card copy it.
+	ReleaseNIC = offload.NIC
+	// ReleaseEmulated has the memory node's CPU do what the card would.
+	ReleaseEmulated = offload.Emulated
+	// ReleaseRemote has the compute node send it again.
+	ReleaseRemote = offload.Remote
 )
 
 // Options says which store to open, and how. One of four kinds must be chosen:
@@ -74,6 +90,8 @@ type Options struct {
 	CacheSize int64
 	// DisableScheduler stops transactions on the same keys from being ordered and committed together.
 	DisableScheduler bool
+	// Release is ReleaseAuto by default. Open fails if a memory node cannot give the one asked for.
+	Release Release
 	// Logger gets epoch changes and failures. Nothing is logged if it is nil.
 	Logger *zap.Logger
 }
@@ -108,6 +126,7 @@ func (o *Options) validate() error {
 		{o.Nodes < 0 || o.Nodes > placement.MaxNodes, fmt.Sprintf("Nodes %d is not from 1 to %d", o.Nodes, placement.MaxNodes)},
 		{o.Nodes > 0 && o.Nodes < o.Replicas, fmt.Sprintf("Replicas %d is more than Nodes %d", o.Replicas, o.Nodes)},
 		{o.Workers < 0 || o.Workers > layout.MaxWorkers, fmt.Sprintf("Workers %d is not from 1 to %d", o.Workers, layout.MaxWorkers)},
+		{o.Release != "" && !slices.Contains(offload.Modes, o.Release), fmt.Sprintf("Release %q is not auto, nic, emulated or remote", o.Release)},
 		{o.CacheSize < 0, "CacheSize is negative"},
 		{o.RTT < 0, "RTT is negative"},
 		{o.FailureTimeout != 0 && o.FailureTimeout < minFailureTimeout, fmt.Sprintf("FailureTimeout is below %v", minFailureTimeout)},

@@ -18,6 +18,8 @@ type Attachment struct {
 // Link is a worker's connection to one memory node.
 type Link struct {
 	Conn fabric.Conn
+	// Chains, if not nil, is a second connection, whose Sends start release chains.
+	Chains fabric.Conn
 	// Ring is the log that the node granted.
 	Ring int
 	// Sync is set if the node must be asked to make writes durable.

@@ -246,6 +246,8 @@ func (t *Txn) decide() {
 	if t.failed {
 		t.setHideMarks(0)
 		t.countRound()
+	} else if c.chains != nil {
+		t.startCopies()
 	} else {
 		for a, image := range e.Writes() {
 			staged := c.stage(image[:(len(image)+7)&^7]) // SoftRoCE can tear the words of an odd-sized Write.
@@ -254,6 +256,20 @@ func (t *Txn) decide() {
 			}
 		}
 	}
+	if c.chains == nil {
+		t.finish()
+	} else {
+		c.chains.copying.Push(t)
+		c.finishCopied()
+	}
+	if !t.failed {
+		t.end(nil)
+	}
+}
+
+// finish marks a decided entry, once every later request is sure to follow its images.
+func (t *Txn) finish() {
+	c, e := t.c, &t.entry
 	for i, nodes := 0, e.Participants; nodes != 0; i, nodes = i+1, nodes&(nodes-1) {
 		l := c.links[bits.TrailingZeros64(nodes)]
 		if t.failed {
@@ -281,7 +297,6 @@ func (t *Txn) decide() {
 			c.withdraw(t, cl)
 		}
 	}
-	t.end(nil)
 }
 
 // retire lets go of everything once the entry is finished on every participant.

@@ -70,6 +70,7 @@ type Coordinator struct {
 	committing scratch.Queue[*Txn] // in round 2, in sequence order
 	finishing  scratch.Queue[*Txn] // decided, in sequence order
 	syncing    scratch.Queue[*Txn] // waiting for raw writes to be durable
+	chains     *chains             // nil unless some node runs release chains
 
 	delayed, spareDelayed []delayed
 
@@ -120,6 +121,9 @@ func New(a Attachment, counters *Counters) *Coordinator {
 	}
 	for _, l := range c.up {
 		c.openRing(l)
+		if l.Chains != nil {
+			c.openChains(l)
+		}
 	}
 	return c
 }
@@ -176,6 +180,8 @@ func (c *Coordinator) deliver(e *event, batch uint64) {
 		e.txn.onRead(e, batch)
 	case versionRead:
 		e.txn.onVersion(e)
+	case chainsCounted:
+		c.onCount(e, batch)
 	}
 }
 

@@ -94,6 +94,7 @@ const (
 	ticketTaken
 	wordSeen
 	pinSeen
+	chainsCounted
 )
 
 // event says what to do with a request's result once its batch has landed.

@@ -193,7 +193,7 @@ func (c *connection) grant(workers int) ([]control.Grant, error) {
 		c.rings = append(c.rings, slot)
 	}
 	for _, g := range grants {
-		s := &session{owner: c, token: g.Token}
+		s := &session{owner: c, token: g.Token, ring: g.Ring}
 		n.unused[g.Token] = s
 		c.sessions = append(c.sessions, s)
 	}

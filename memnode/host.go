@@ -24,7 +24,7 @@ func (h host) Admit(token fabric.Token, revoke func()) (fabric.Session, error) {
 	}
 	s := n.unused[token]
 	if s == nil {
-		return nil, errToken
+		return n.admitChains(token, revoke)
 	}
 	delete(n.unused, token)
 	s.owner.unusedTokens--
@@ -37,6 +37,9 @@ type session struct {
 	owner  *connection
 	token  fabric.Token
 	revoke func() // nil until admitted
+
+	ring         int
+	revokeChains func() // nil without a chain connection
 }
 
 func (s *session) Receive(message []byte, answer func(error)) {
@@ -63,6 +66,9 @@ func (n *Node) revoke(only *connection) {
 	for _, s := range sessions {
 		if s.revoke != nil {
 			s.revoke()
+		}
+		if s.revokeChains != nil {
+			s.revokeChains()
 		}
 	}
 }

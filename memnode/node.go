@@ -91,6 +91,7 @@ func (n *Node) Info() control.Info {
 	defer n.mu.Unlock()
 	s := n.storage
 	info := control.Info{ID: s.id, Region: s.geometry, Fabric: "local", Durability: s.durability, Epoch: n.epoch, Dirty: n.dirty}
+	info.Chains = n.offer()
 	if n.port != nil {
 		info.Fabric, info.DataAddr = n.port.fabric, n.port.dataAddr
 	}

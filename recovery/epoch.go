@@ -14,6 +14,8 @@ import (
 	"math/bits"
 	"slices"
 
+	"go.uber.org/zap"
+
 	"github.com/hdtx/hdtx/fcp"
 	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/control"
@@ -21,6 +23,7 @@ import (
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/internal/placement"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // recentEpochs is how many active epochs a worker can sleep through and still learn its verdicts.
@@ -57,6 +60,9 @@ type Access struct {
 	// Each calls fn for 0 to count-1, possibly in parallel, and returns the first
 	// error once no call is running. Nil means one after another.
 	Each func(count int, fn func(i int) error) error
+	// Release is the mode that Attach asks each node for. Logger, if not nil, is told of each choice.
+	Release offload.Mode
+	Logger  *zap.Logger
 }
 
 func (a Access) each(count int, fn func(i int) error) error {
@@ -222,7 +228,7 @@ func (r *Recoverer) fence(ctx context.Context, state *cluster.State) (*wire, [][
 	if err != nil {
 		return nil, nil, err
 	}
-	links, err := connect(ctx, state, r.Endpoint, addrs, grants, 0)
+	links, err := connect(ctx, state, r.Endpoint, addrs, grants, 0, nil)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -279,6 +285,7 @@ func activate(state *cluster.State) {
 func Attach(ctx context.Context, state *cluster.State, access Access, endpoints []fabric.Endpoint, newSession func() uint64) ([]fcp.Attachment, error) {
 	config := state.Config
 	addrs, grants := make([]string, len(config.Nodes)), make([][]control.Grant, len(config.Nodes))
+	modes := make([]offload.Mode, len(config.Nodes))
 	attachments := make([]fcp.Attachment, len(endpoints))
 	for i, endpoint := range endpoints {
 		attachments[i] = fcp.Attachment{Config: config, Endpoint: endpoint, Session: newSession()}
@@ -289,12 +296,15 @@ func Attach(ctx context.Context, state *cluster.State, access Access, endpoints 
 			return err
 		}
 		addrs[n] = info.DataAddr
+		if modes[n], err = access.chooseRelease(config.Nodes[n].Addr, info.Chains); err != nil {
+			return err
+		}
 		grants[n], err = access.Nodes[n].Attach(ctx, config.Epoch, len(endpoints))
 		return err
 	})
 	if err == nil {
 		err = access.each(len(endpoints), func(i int) (err error) {
-			attachments[i].Links, err = connect(ctx, state, endpoints[i], addrs, grants, i)
+			attachments[i].Links, err = connect(ctx, state, endpoints[i], addrs, grants, i, modes)
 			return err
 		})
 	}
@@ -310,18 +320,26 @@ func Attach(ctx context.Context, state *cluster.State, access Access, endpoints 
 }
 
 // connect links an endpoint to every node that is up, with that node's grant of the given index.
-func connect(ctx context.Context, state *cluster.State, endpoint fabric.Endpoint, addrs []string, grants [][]control.Grant, index int) ([]fcp.Link, error) {
+// With nil modes it opens no chain connection.
+func connect(ctx context.Context, state *cluster.State, endpoint fabric.Endpoint, addrs []string, grants [][]control.Grant, index int, modes []offload.Mode) ([]fcp.Link, error) {
 	links := make([]fcp.Link, len(addrs))
 	for n := range nodesOf(state.Config.Up()) {
 		if index >= len(grants[n]) {
 			return nil, nodeError(state.Config, n, fmt.Errorf("it granted only %d connections", len(grants[n])))
 		}
 		// A node that does not listen has no data address of its own.
-		conn, err := endpoint.Connect(ctx, cmp.Or(addrs[n], state.Config.Nodes[n].Addr), grants[n][index].Token)
+		addr, grant := cmp.Or(addrs[n], state.Config.Nodes[n].Addr), grants[n][index]
+		links[n] = fcp.Link{Ring: grant.Ring, Sync: state.Durability == persist.Disk}
+		var err error
+		if modes != nil && modes[n] != offload.Remote {
+			links[n].Chains, err = endpoint.Connect(ctx, addr, offload.Token(grant.Token, modes[n]))
+		}
+		if err == nil {
+			links[n].Conn, err = endpoint.Connect(ctx, addr, grant.Token)
+		}
 		if err != nil {
 			return nil, nodeError(state.Config, n, err)
 		}
-		links[n] = fcp.Link{Conn: conn, Ring: grants[n][index].Ring, Sync: state.Durability == persist.Disk}
 	}
 	return links, nil
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // DefaultFailureTimeout is how long a node may be silent, unless Config says otherwise.
@@ -64,6 +65,8 @@ type Config struct {
 	Dial func(ctx context.Context, addr string) (control.Node, error)
 	// NewEndpoint returns an endpoint of the named fabric.
 	NewEndpoint func(fabric string) (fabric.Endpoint, error)
+	// Release is the mode to ask each memory node for.
+	Release offload.Mode
 	// FailureTimeout sets the pace of leases, takeovers and retries.
 	FailureTimeout time.Duration
 	Logger         *zap.Logger

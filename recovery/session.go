@@ -13,6 +13,7 @@ import (
 	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/placement"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // session is a member's attachment to one epoch.
@@ -38,7 +39,11 @@ func (m *Member) attach(state *cluster.State, access Access, term int) error {
 		}
 		s.endpoints = append(s.endpoints, endpoint)
 	}
+	access.Release, access.Logger = m.config.Release, m.log
 	attachments, err := Attach(m.ctx, state, access, s.endpoints, func() uint64 { return rand.Uint64() | 1 })
+	if errors.Is(err, offload.ErrUnsupported) {
+		err = permanent{errors.New(err.Error())} // The node is not to blame.
+	}
 	if err != nil {
 		s.close()
 		return err

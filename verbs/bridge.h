@@ -72,6 +72,8 @@ HDTX_API int hdtx_create_cq(struct ibv_context *context, int size, struct hdtx_c
 HDTX_API void hdtx_destroy_cq(struct hdtx_cq *cq);
 // Discards old events and asks for one at the next completion. The descriptor must be non-blocking.
 HDTX_API void hdtx_arm_cq(struct hdtx_cq *cq);
+// The same, or if asked, only at the next that failed or whose Send solicited an event.
+HDTX_API void hdtx_arm_cq_for(struct hdtx_cq *cq, bool solicited_only);
 
 // ---- cm.c ----
 

@@ -73,15 +73,22 @@ type completionQueue struct {
 
 func (d *domain) newCompletionQueue(size int) (*completionQueue, error) {
 	q := new(completionQueue)
-	err := checkPinning("create completion queue", C.hdtx_create_cq(d.context, C.int(size), &q.c))
-	if err != nil {
-		return nil, err
-	}
-	if q.ready, err = newDescriptor(q.c.fd); err != nil {
-		C.hdtx_destroy_cq(&q.c)
+	if err := q.watch(C.hdtx_create_cq(d.context, C.int(size), &q.c)); err != nil {
 		return nil, err
 	}
 	return q, nil
+}
+
+// watch takes the result of creating the queue. After an error there is nothing to close.
+func (q *completionQueue) watch(created C.int) error {
+	err := checkPinning("create completion queue", created)
+	if err != nil {
+		return err
+	}
+	if q.ready, err = newDescriptor(q.c.fd); err != nil {
+		C.hdtx_destroy_cq(&q.c)
+	}
+	return err
 }
 
 // arm makes the next completion wake whoever sleeps on ready.

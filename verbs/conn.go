@@ -20,6 +20,7 @@ import (
 	"unsafe"
 
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // C reads a []fabric.Request in place. This compiles only while the two languages agree.
@@ -45,6 +46,9 @@ type conn struct {
 	addr     string
 	events   *eventChannel
 	id       *C.struct_rdma_cm_id
+
+	region       offload.Region
+	startsChains bool
 
 	requests, answers stall
 	lost              atomic.Bool
@@ -95,7 +99,7 @@ func (c *conn) diagnose(ticked bool) error {
 		return errors.New("the node reported a message that was not sent")
 	case ticked && c.requests.observe(uint64(c.c.posted), uint64(c.c.retired), e.tick()) >= e.deadline:
 		return fmt.Errorf("no request completed for %v", e.deadline)
-	case ticked && c.answers.observe(uint64(c.c.sent), uint64(c.c.answered), e.tick()) >= e.answerDeadline:
+	case ticked && !c.startsChains && c.answers.observe(uint64(c.c.sent), uint64(c.c.answered), e.tick()) >= e.answerDeadline:
 		return fmt.Errorf("no message was answered for %v", e.answerDeadline)
 	}
 	return nil

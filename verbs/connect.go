@@ -69,6 +69,7 @@ func (c *conn) open(ctx context.Context, token fabric.Token) error {
 		return err
 	}
 	c.c.completed, c.c.batches = 0, 0
+	c.region, c.startsChains = w.region(keys), w.Chains
 	return c.aim(w, keys)
 }
 

@@ -120,12 +120,14 @@ void hdtx_destroy_cq(struct hdtx_cq *cq)
 	hdtx_lib.ibv_destroy_comp_channel(cq->channel);
 }
 
-void hdtx_arm_cq(struct hdtx_cq *cq)
+void hdtx_arm_cq(struct hdtx_cq *cq) { hdtx_arm_cq_for(cq, false); }
+
+void hdtx_arm_cq_for(struct hdtx_cq *cq, bool solicited_only)
 {
 	struct ibv_cq *source;
 	void *context;
 	while (!hdtx_lib.ibv_get_cq_event(cq->channel, &source, &context))
 		hdtx_lib.ibv_ack_cq_events(source, 1);
-	ibv_req_notify_cq(cq->cq, 0);
+	ibv_req_notify_cq(cq->cq, solicited_only);
 }
 #endif

@@ -57,6 +57,7 @@ type welcome struct {
 	PieceShift   uint8
 	PCIAtomics   bool
 	SoftRoCE     bool
+	Chains       bool // Sends start chains, and are answered only half a window at a time
 }
 
 func (w welcome) pieces() uint64 { return (w.Size-1)>>w.PieceShift + 1 }

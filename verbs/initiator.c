@@ -93,8 +93,8 @@ static inline void fill(struct hdtx_conn *c, struct link *link, const struct hdt
 	if (r->op == HDTX_SEND) {
 		wr->opcode = IBV_WR_SEND_WITH_IMM;
 		wr->imm_data = htonl(c->acknowledged = c->reports);
-		wr->send_flags = flags;
-		c->sent++;
+		// A node whose card runs chains wakes only for these, to post more.
+		wr->send_flags = flags | (++c->sent % (HDTX_WINDOW / 2) ? 0 : IBV_SEND_SOLICITED);
 		return;
 	}
 	uint64_t offset = r->remote + done;

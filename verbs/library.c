@@ -8,7 +8,7 @@
 struct hdtx_library hdtx_lib;
 
 // dlerror's text belongs to this thread, which Go may hand to another goroutine.
-static const char *complaint(void)
+const char *hdtx_complaint(void)
 {
 	static char text[512];
 	const char *error = dlerror();
@@ -18,12 +18,12 @@ static const char *complaint(void)
 const char *hdtx_load(void)
 {
 	void *library;
-#define RESOLVE(name) if (!(hdtx_lib.name = dlsym(library, #name))) return complaint();
+#define RESOLVE(name) if (!(hdtx_lib.name = dlsym(library, #name))) return hdtx_complaint();
 	if (!(library = dlopen("libibverbs.so.1", RTLD_NOW)))
-		return complaint();
+		return hdtx_complaint();
 	VERBS_FUNCTIONS(RESOLVE)
 	if (!(library = dlopen("librdmacm.so.1", RTLD_NOW)))
-		return complaint();
+		return hdtx_complaint();
 	CM_FUNCTIONS(RESOLVE)
 	return NULL;
 }

@@ -15,7 +15,7 @@
 	X(ibv_ack_cq_events) X(ibv_alloc_pd) X(ibv_create_comp_channel) X(ibv_create_cq) X(ibv_dealloc_pd) \
 	X(ibv_dereg_mr) X(ibv_destroy_comp_channel) X(ibv_destroy_cq) X(ibv_free_device_list) X(ibv_get_cq_event) \
 	X(ibv_get_device_list) X(ibv_query_device) X(ibv_query_gid) X(ibv_query_port) X(ibv_reg_mr) \
-	X(ibv_wc_status_str)
+	X(ibv_wc_status_str) X(ibv_create_qp) X(ibv_destroy_qp) X(ibv_modify_qp)
 
 #define CM_FUNCTIONS(X) \
 	X(rdma_accept) X(rdma_ack_cm_event) X(rdma_bind_addr) X(rdma_connect) X(rdma_create_event_channel) \
@@ -30,6 +30,9 @@ extern struct hdtx_library {
 	CM_FUNCTIONS(DECLARE)
 } hdtx_lib;
 #undef DECLARE
+
+// Returns why dlopen or dlsym has just failed.
+const char *hdtx_complaint(void);
 
 // Returns the error number of a call that reports through errno, or 0.
 static inline int error_if(bool failed) { return !failed ? 0 : errno ? errno : EIO; }

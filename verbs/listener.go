@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // eventRetry is the pause after a failure to read an event.
@@ -34,6 +35,8 @@ type Listener struct {
 	pieces    []*registered
 	welcome   welcome // all but the directory's place, which is each connection's own
 	directory []byte
+	site      chainSite
+	offer     offload.Offer
 
 	stop      context.CancelFunc
 	running   sync.WaitGroup
@@ -137,6 +140,7 @@ func (l *Listener) registerRegion(tuning tuning) error {
 	}
 	l.welcome.Base = uint64(l.pieces[0].address(0))
 	l.directory = encodeDirectory(keys)
+	l.probeChains(keys)
 	return nil
 }
 

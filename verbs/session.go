@@ -14,6 +14,7 @@ import (
 	"unsafe"
 
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/offload"
 )
 
 const (
@@ -34,6 +35,7 @@ type session struct {
 	id       *C.struct_rdma_cm_id
 	queue    *completionQueue
 	memory   *registered // the receive slots, then the directory
+	chains   *chainSet   // nil except on a chain connection
 
 	end      context.CancelFunc
 	admitted atomic.Bool
@@ -55,14 +57,18 @@ func (s *session) run(ctx context.Context, hello []byte) {
 	defer s.release()
 	receiver, err := s.admit(ctx, hello)
 	if err == nil {
-		err = s.accept()
+		err = s.accept(receiver)
 	}
 	if err != nil {
 		reason := encodeRejection(err)
 		C.hdtx_reject(s.id, unsafe.Pointer(&reason[0]), C.uint8_t(len(reason)))
 		return
 	}
-	s.serve(ctx, receiver)
+	if s.chains != nil {
+		s.serveChains(ctx)
+	} else {
+		s.serve(ctx, receiver)
+	}
 }
 
 func (s *session) admit(ctx context.Context, hello []byte) (fabric.Session, error) {
@@ -93,9 +99,12 @@ func (s *session) revoke() {
 	}
 }
 
-func (s *session) accept() (err error) {
-	const directoryOffset = receiveSlots * fabric.MaxMessage
-	l := s.listener
+func (s *session) accept(receiver fabric.Session) (err error) {
+	l, directoryOffset := s.listener, receiveSlots*fabric.MaxMessage
+	chained, startsChains := receiver.(offload.Session)
+	if startsChains {
+		directoryOffset = 0
+	}
 	if s.queue, err = l.domain.newCompletionQueue(receiveSlots + reportQueue); err != nil {
 		return err
 	}
@@ -103,7 +112,24 @@ func (s *session) accept() (err error) {
 		return err
 	}
 	copy(s.memory.bytes[directoryOffset:], l.directory)
-	if err := checkPinning("create queue pair", C.hdtx_create_qp(s.id, l.domain.pd, s.queue.c.cq, reportQueue, receiveSlots, nil)); err != nil {
+	if startsChains {
+		err = s.acceptChains(chained)
+	} else {
+		err = s.acceptMessages()
+	}
+	if err != nil {
+		return err
+	}
+	s.canReport = true
+	w := l.welcome
+	w.Chains = startsChains
+	w.Directory, w.DirectoryKey = uint64(s.memory.address(directoryOffset)), uint32(s.memory.keys.rkey)
+	data := w.encode()
+	return check("accept", C.hdtx_accept(s.id, unsafe.Pointer(&data[0]), C.uint8_t(len(data))))
+}
+
+func (s *session) acceptMessages() error {
+	if err := checkPinning("create queue pair", C.hdtx_create_qp(s.id, s.listener.domain.pd, s.queue.c.cq, reportQueue, receiveSlots, nil)); err != nil {
 		return err
 	}
 	for slot := range receiveSlots {
@@ -111,11 +137,7 @@ func (s *session) accept() (err error) {
 			return err
 		}
 	}
-	s.canReport = true
-	w := l.welcome
-	w.Directory, w.DirectoryKey = uint64(s.memory.address(directoryOffset)), uint32(s.memory.keys.rkey)
-	data := w.encode()
-	return check("accept", C.hdtx_accept(s.id, unsafe.Pointer(&data[0]), C.uint8_t(len(data))))
+	return nil
 }
 
 func (s *session) expectMessage(slot int) error {
@@ -207,6 +229,10 @@ func (s *session) release() {
 	s.mu.Lock()
 	s.canReport = false
 	s.mu.Unlock()
+	if s.chains != nil {
+		s.chains.stop()
+		defer s.chains.close()
+	}
 	C.hdtx_destroy_id(s.id)
 	close(s.released)
 	if s.memory != nil {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/offload"
 )
 
 var errBuild = fmt.Errorf("%w: this program was built without cgo or not for Linux; "+
@@ -31,6 +32,9 @@ func Listen(string, fabric.Host) (*Listener, error) { return nil, errBuild }
 
 // Addr returns the empty string.
 func (*Listener) Addr() string { return "" }
+
+// Offer has no executor.
+func (*Listener) Offer() offload.Offer { return offload.Offer{Obstacle: errBuild.Error()} }
 
 // Close does nothing.
 func (*Listener) Close() error { return nil }

@@ -32,6 +32,8 @@ func addStoreFlags(flags *pflag.FlagSet) *storeFlags {
 	rangeFlag(flags, &o.Workers, "workers", 0, 1, layout.MaxWorkers, "goroutines that talk to memory nodes (default: by the number of CPUs)")
 	sizeFlag(flags, &o.CacheSize, "cache", 0, "memory for cached addresses and sealed records (default: automatic)")
 	durationFlag(flags, &o.FailureTimeout, "failure-timeout", 0, "silence after which a node counts as failed (default 1s)")
+	choiceFlag(flags, &o.Release, "release", compute.ReleaseAuto, "who copies committed values from the log to their records",
+		string(compute.ReleaseAuto), string(compute.ReleaseNIC), string(compute.ReleaseEmulated), string(compute.ReleaseRemote))
 	flags.BoolVar(&f.scheduler, "scheduler", true, "order transactions on the same keys, and commit them together")
 	return f
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // Errors that keep their identity across the network.
@@ -44,6 +45,8 @@ type Info struct {
 	Dirty bool `json:"dirty"`
 	// Rings are those in use, attached or not, in ascending order.
 	Rings []int `json:"rings"`
+	// Chains says who can run release chains on the node.
+	Chains offload.Offer `json:"chains"`
 }
 
 // NoRing is the Ring of a grant that carries none.

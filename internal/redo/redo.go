@@ -3,7 +3,7 @@
 //
 // A ring is a header and then entries. All fields are little-endian.
 //
-//	header  epoch u64 | session u64 | mark u64 | padding to 64 bytes
+//	header  epoch u64 | session u64 | mark u64 | finished chains u64 | padding to 64 bytes
 //	entry   status u8 | overflow u8 | 0 u16 | body size u32 | checksum u64 |
 //	        sequence u32 | reads u32 | participants u64 | body
 //	body    reads × (address u64 | stamp u64), then writes:
@@ -26,6 +26,7 @@ import (
 // Offsets and sizes in a ring.
 const (
 	MarkOffset     = 16
+	CountOffset    = 24
 	RingHeaderSize = 64
 	// Capacity is the room for entries in a ring.
 	Capacity = layout.RingSize - RingHeaderSize
@@ -35,6 +36,8 @@ const (
 	MaxInlineBody = Capacity/2 - EntryHeaderSize
 	// ReadSize is what an object that was only read adds to a body.
 	ReadSize = 16
+	// WritePrefix is the size of what precedes each image in a body.
+	WritePrefix = 8
 )
 
 // Status is an entry's first byte. It is outside the checksum, so that a one-byte Write can set it.

@@ -44,6 +44,7 @@ type conn struct {
 	// The node's end.
 	region    []byte
 	session   fabric.Session
+	chains    *chains // nil except on a chain connection
 	answer    func(error)
 	requests  softnic.Queue[request] // posted, and not yet reported by Poll
 	ran       int                    // how many of the oldest have all run
@@ -121,7 +122,7 @@ func oldest(times *softnic.Queue[time.Duration]) time.Duration {
 func (c *conn) schedule() {
 	due := min(oldest(&c.completions), oldest(&c.answers))
 	if !c.severed {
-		due = min(due, c.runAt, c.landAt())
+		due = min(due, c.runAt, c.landAt(), c.chainsAt())
 	}
 	c.due = min(max(due, c.stalled), c.failAt, oldest(&c.deadlines))
 }
@@ -141,6 +142,8 @@ func (c *conn) step() {
 		c.answers.Drop(1)
 		c.answered++
 		c.endpoint.news = true
+	case c.chainsAt() <= now:
+		c.chains.step()
 	default:
 		c.stepNIC()
 		if c.stepsLeft--; c.stepsLeft == 0 || c.err != nil && c.runAt == never && c.unseen.Len() == 0 {

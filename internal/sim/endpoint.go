@@ -9,6 +9,7 @@ import (
 
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/fabric/softnic"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // Endpoint is a simulated [fabric.Endpoint]. Unlike a real one, its Wake is not for other goroutines.
@@ -114,6 +115,9 @@ func (c *conn) admit(ctx context.Context, token fabric.Token) (err error) {
 	}
 	c.session, err = host.Admit(token, func() { c.sever(softnic.ErrRevoked) })
 	c.region, c.answer = host.Region(), c.takeAnswer
+	if chained, ok := c.session.(offload.Session); ok && err == nil {
+		return c.openChains(chained)
+	}
 	return err
 }
 

@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // ErrRevoked is the error of a port that its host revoked.
@@ -48,6 +49,13 @@ func Admit(host fabric.Host, token fabric.Token, notify func()) (*Port, error) {
 	p.session, p.region = session, host.Region()
 	if uintptr(unsafe.Pointer(unsafe.SliceData(p.region)))%wordSize != 0 {
 		return nil, errors.New("the region does not start on an 8-byte word")
+	}
+	if chained, ok := session.(offload.Session); ok {
+		nic, err := NewChains(chained, p.region, Bus(p.region))
+		if err != nil {
+			return nil, err
+		}
+		p.session = chainSession{nic}
 	}
 	return p, nil
 }
