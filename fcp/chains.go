@@ -64,16 +64,12 @@ func (t *Txn) startCopies() {
 	for a, image := range e.Writes() {
 		at += redo.WritePrefix
 		image = image[:(len(image)+7)&^7]
-		var staged span
 		for _, to := range c.place(a).copies {
 			if n := c.chains.lanes[to.link.node]; n != nil && len(image) >= minChained && n.copies.Len() < offload.Credits {
 				c.startChain(n, chainedCopy{t, to.base + uint64(a), uint64(len(image))}, t.bodyOffset(to.link)+uint64(at))
-				continue
+			} else {
+				c.write(to.link, to.base+uint64(a), c.stage(image))
 			}
-			if staged.bytes == nil {
-				staged = c.stage(image)
-			}
-			c.write(to.link, to.base+uint64(a), staged)
 		}
 		at += len(image)
 	}
@@ -85,14 +81,14 @@ func (t *Txn) bodyOffset(l *link) uint64 {
 		at, _ := l.region.Overflow()
 		return at
 	}
-	position := t.positions[bits.OnesCount64(t.entry.Participants&(1<<l.node-1))]
+	position := t.positions[bits.OnesCount64(t.entry.Participants&(l.bit-1))]
 	return l.base + position.Offset() + redo.EntryHeaderSize
 }
 
 func (c *Coordinator) startChain(n *lane, job chainedCopy, from uint64) {
 	patch := c.alloc(offload.PatchSize)
-	n.region.Patch(patch.bytes, job.to, from, uint32(job.length))
-	c.add(n.link, onChains|fabric.Send, 0, patch, 0)
+	n.region.Patch(c.block.bytes[patch:], job.to, from, uint32(job.length))
+	c.add(n.link, onChains|fabric.Send, 0, patch, offload.PatchSize)
 	if n.copies.Len() == 0 {
 		n.progressAt, n.idleLooks = c.now, 0
 	}
@@ -106,8 +102,8 @@ func (c *Coordinator) lookAtCount(n *lane) {
 	}
 	n.lookBatch = c.current.number
 	count := c.alloc(8)
-	c.add(n.link, onChains|fabric.Read, n.link.base+redo.CountOffset, count, 0)
-	c.expect(event{kind: chainsCounted, index: int32(n.link.node), result: count.bytes})
+	c.add(n.link, onChains|fabric.Read, n.link.base+redo.CountOffset, count, 8)
+	c.expect(chainsCounted, int32(n.link.node), 0, c.block.bytes[count:][:8])
 }
 
 func (c *Coordinator) onCount(e *event, batch uint64) {

@@ -9,8 +9,8 @@ import (
 	"github.com/hdtx/hdtx/offload"
 )
 
-// chainPause is the chance that a connection's chains stand still for many round trips.
-const chainPause = 0.02
+// chainPause is the chance that a connection's chains stand still before a step, for up to MaxStall.
+const chainPause = 0.005
 
 // chains runs a connection's release chains one entry, or one part of a copy, at a time, while its
 // other requests go on. Once the connection is severed they stay where they are.
@@ -49,7 +49,7 @@ func (h *chains) Receive(message []byte, answer func(error)) {
 func (h *chains) runLater() {
 	n := h.conn.network
 	if h.runAt = n.now + n.latency(nicLatency); n.chance(chainPause) {
-		h.runAt += n.upTo(50 * wireLatency)
+		h.runAt += n.upTo(n.options.MaxStall)
 	}
 }
 

@@ -317,6 +317,7 @@ func (c *computeNode) attach(state *cluster.State, term int) error {
 	for _, k := range c.workers {
 		endpoints = append(endpoints, c.newEndpoint(k.process))
 	}
+	access.Release = c.w.shape.release
 	attachments, err := recovery.Attach(context.Background(), state, access, endpoints, func() uint64 { return c.w.random.Uint64() | 1 })
 	if err != nil {
 		c.closeEndpoints()

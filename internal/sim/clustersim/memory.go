@@ -13,6 +13,7 @@ import (
 	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/internal/placement"
 	"github.com/hdtx/hdtx/memnode"
+	"github.com/hdtx/hdtx/offload"
 )
 
 const (
@@ -109,6 +110,10 @@ type syncingHost struct {
 
 func (h syncingHost) Admit(token fabric.Token, revoke func()) (fabric.Session, error) {
 	session, err := h.Host.Admit(token, revoke)
+	if _, ok := session.(offload.Session); ok {
+		h.m.w.events["chains posted"]++
+		return session, err
+	}
 	return syncingSession{session, h.m}, err
 }
 

@@ -24,8 +24,9 @@ type mutant struct {
 }
 
 const (
-	anomaly = "not strictly serializable"
-	damage  = anomaly + "|replicas differ|data corrupt"
+	anomaly     = "not strictly serializable"
+	damage      = anomaly + "|replicas differ|data corrupt"
+	chainDamage = damage + "|damaged on copy|damaged value"
 )
 
 var mutants = []mutant{
@@ -51,6 +52,14 @@ var mutants = []mutant{
 		"answers && p.Answered < n.answered", "answers && p.Answered < n.answered && !PLANTED", damage},
 	{"leaked ticket", "Healthy", "fcp/word.go",
 		"	case w.states[0] == queued ||", "	case PLANTED && w.states == [2]ticketState{queued} && !w.hasWaiters() && w.remotePins+w.pinLooks == 0:\n		c.words.remove(w)\n	case w.states[0] == queued ||", "no progress|lock word"},
+	{"entry let go before its chain has run", "Healthy", "fcp/chains.go",
+		"n.copies.At(0).txn == t {", "n.copies.At(0).txn == t && !PLANTED {", chainDamage},
+	{"entry reused before its chain has run", "Healthy", "fcp/chains.go",
+		"	n.copies.Push(job)\n", "	n.copies.Push(job)\n	if PLANTED { n.link.mark.Tail = n.link.head }\n", chainDamage},
+	{"chained copy not synced", "Failures", "fcp/chains.go",
+		"n.copies.Pop(); l.Sync {", "n.copies.Pop(); l.Sync && !PLANTED {", chainDamage},
+	{"chains not fenced", "Failures", "memnode/host.go",
+		"if s.revokeChains != nil {", "if s.revokeChains != nil && !PLANTED {", chainDamage},
 	{"leaked memory", "Healthy", "internal/store/write.go",
 		"t.free(old.extent(i))", "if !PLANTED { t.free(old.extent(i)) }", "no index leads to it"},
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/hdtx/hdtx/internal/placement"
 	"github.com/hdtx/hdtx/internal/redo"
 	"github.com/hdtx/hdtx/internal/sim"
+	"github.com/hdtx/hdtx/offload"
 )
 
 // A segment of an index has allBuckets buckets, and splits when one has more than bucketCapacity keys.
@@ -23,6 +24,7 @@ type shape struct {
 	tight                 bool  // there are more sizes of value than the pool has pages for
 	workers               []int // of each compute node
 	noScheduler           bool
+	release               offload.Mode
 	linger, maxStall      time.Duration
 	liberties             sim.Faults
 	dawdle                float64 // that a worker is held up between two steps of its loop
@@ -86,6 +88,7 @@ func newShape(r *rand.Rand, failures bool) shape {
 	if failures {
 		s.faults = 1 + r.IntN(6)
 	}
+	s.release = pick(r, offload.Remote, offload.Remote, offload.Emulated)
 	return s
 }
 
