@@ -85,7 +85,16 @@ type trial struct {
 }
 
 // selfTest runs at least so many chains, and checks that each runs when it should and only then.
-func (site *chainSite) selfTest(mode offload.Mode, chains uint64) (err error) {
+func (site *chainSite) selfTest(mode offload.Mode, chains uint64) error {
+	return site.withTrial(mode, func(t *trial) error {
+		if err := t.run(chains); err != nil {
+			return fmt.Errorf("self-test, after %d chains: %w", t.count, err)
+		}
+		return nil
+	})
+}
+
+func (site *chainSite) withTrial(mode offload.Mode, use func(*trial) error) (err error) {
 	t := &trial{site: chainSite{domain: site.domain, path: site.path}}
 	if t.memory, err = site.domain.alloc(trialSize, remoteAccess); err != nil {
 		return err
@@ -106,10 +115,7 @@ func (site *chainSite) selfTest(mode offload.Mode, chains uint64) (err error) {
 		return err
 	}
 	defer C.hdtx_destroy_qp(t.set.qp)
-	if err := t.run(chains); err != nil {
-		return fmt.Errorf("self-test, after %d chains: %w", t.count, err)
-	}
-	return nil
+	return use(t)
 }
 
 func (t *trial) run(chains uint64) error {

@@ -25,6 +25,9 @@ type chains struct {
 	parts   parts
 }
 
+// CutChains counts the chains that were stopped for good between the start of their copy and its end.
+func (n *Network) CutChains() int { return n.cutChains }
+
 func (c *conn) openChains(session offload.Session) (err error) {
 	c.chains = &chains{Bus: c.region, conn: c, runAt: never}
 	c.session = c.chains

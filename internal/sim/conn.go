@@ -228,6 +228,9 @@ func (c *conn) sever(err error) {
 	for c.unseen.Len() > 0 && n.chance(0.8) {
 		c.land()
 	}
+	if c.chains != nil && c.chains.parts.left != 0 {
+		n.cutChains++
+	}
 	c.severed, c.muted = true, true
 	c.failLater(err, n.latency(10*wireLatency))
 	c.schedule()

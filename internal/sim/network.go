@@ -74,6 +74,7 @@ type Network struct {
 	endpoints []*Endpoint // open ones
 	conns     []*conn     // those that may still do something
 	dialled   uint64
+	cutChains int
 	timers    []timer // soonest last
 	memory    pool
 }

@@ -1,0 +1,87 @@
+package bench_test
+
+import (
+	"net"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/hdtx/hdtx/bench"
+	"github.com/hdtx/hdtx/bench/internal/benchtest"
+	"github.com/hdtx/hdtx/bench/micro"
+	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/memnode"
+	"github.com/hdtx/hdtx/verbs"
+)
+
+// openOn returns a throw-away store with two replicas on a fabric.
+func openOn(t *testing.T, fabric string, release compute.Release) *compute.DB {
+	t.Helper()
+	const size = 64 << 20
+	check := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	listen := memnode.ListenOptions{Fabric: fabric}
+	if fabric == "verbs" {
+		ip, err := verbs.LocalAddress()
+		if err != nil && os.Getenv("HDTX_TEST_VERBS") != "1" {
+			t.Skipf("%v (`make test` provides a device)", err)
+		}
+		check(err)
+		listen.Addr, listen.Secret = net.JoinHostPort(ip, "0"), "0123456789abcdef0123456789abcdef"
+	}
+	listen.Heartbeat.Timeout = 20 * time.Second
+	options := compute.Options{
+		Durability: compute.Memory, Replicas: 2, Workers: 1, Release: release, Secret: listen.Secret, FailureTimeout: listen.Heartbeat.Timeout,
+	}
+	for fabric != "local" && len(options.Addrs) < options.Replicas {
+		node := benchtest.Must(memnode.Open(memnode.Options{Durability: compute.Memory, Size: size}))
+		t.Cleanup(func() { check(node.Close()) })
+		check(node.Listen(listen))
+		options.Addrs = append(options.Addrs, node.Addr())
+	}
+	db, err := compute.Open(t.Context(), options)
+	check(err)
+	t.Cleanup(func() { check(db.Close()) })
+	return db
+}
+
+// largeValues has images that are worth a chain.
+func largeValues() bench.Workload {
+	return must(micro.New(micro.Options{Keys: 500, Records: 4, Writes: 100, ValueSize: 1024}))
+}
+
+func runEmulated(t *testing.T, fabric string) {
+	all := []bench.Workload{largeValues()}
+	for _, tc := range workloads {
+		all = append(all, tc.make())
+	}
+	for _, w := range all {
+		t.Run(w.Spec().Name, func(t *testing.T) {
+			db := openOn(t, fabric, compute.ReleaseEmulated)
+			if report, err := runAll(t.Context(), db, w, bench.Config{}); err != nil || report.Check != bench.CheckOK {
+				t.Fatalf("report %+v, error %v", report, err)
+			}
+			if found, err := db.Check(t.Context()); err != nil || len(found.Problems)+len(found.Repaired) > 0 {
+				t.Errorf("the store's check found %+v, error %v", found, err)
+			}
+		})
+	}
+}
+
+func TestEachWorkloadPassesWithChainsOnLocal(t *testing.T) { runEmulated(t, "local") }
+func TestEachWorkloadPassesWithChainsOnTCP(t *testing.T)   { runEmulated(t, "tcp") }
+func TestVerbsEachWorkloadPassesWithChains(t *testing.T)   { runEmulated(t, "verbs") }
+
+func TestChainsSaveAQuarterOfTheBytes(t *testing.T) {
+	bytes := map[compute.Release]float64{}
+	for _, release := range []compute.Release{compute.ReleaseRemote, compute.ReleaseEmulated} {
+		bytes[release] = benchtest.Must(runAll(t.Context(), openOn(t, "local", release), largeValues(), bench.Config{})).PerCommit.Bytes
+	}
+	if with := bytes[compute.ReleaseEmulated]; with == 0 || with > 0.75*bytes[compute.ReleaseRemote] {
+		t.Errorf("bytes for each commit: %v", bytes)
+	}
+}
