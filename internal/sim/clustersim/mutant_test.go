@@ -61,7 +61,7 @@ var mutants = []mutant{
 	{"chains not fenced", "Failures", "memnode/host.go",
 		"if s.revokeChains != nil {", "if s.revokeChains != nil && !PLANTED {", chainDamage},
 	{"leaked memory", "Healthy", "internal/store/write.go",
-		"t.free(old.extent(i))", "if !PLANTED { t.free(old.extent(i)) }", "no index leads to it"},
+		"t.free(old.at(i))", "if !PLANTED { t.free(old.at(i)) }", "no index leads to it"},
 }
 
 // buildMutants compiles this package's tests once, with every mutant in place. $MUTANT says which acts.
