@@ -61,11 +61,38 @@ func TestChainsOutlastTheIndexesOfOneConnection(t *testing.T) {
 	wantChained(t, db, table, keys, rounds-1)
 }
 
+func TestChainsSaveAQuarterOfTheBytes(t *testing.T) {
+	const records = 4
+	value := make([]byte, 1024)
+	moved := func(release compute.Release) uint64 {
+		db := throwAway(t, func(o *compute.Options) { o.Release = release })
+		table := newTable(t, db, "values")
+		fill(t, table, records, value)
+		settle(db)
+		before := db.Stats().Bytes
+		for range 100 {
+			check(t, db.Update(background, func(tx *compute.Tx) (err error) {
+				for key := 0; key < records && err == nil; key++ {
+					if _, err = tx.GetForUpdate(table, number(key)); err == nil {
+						err = tx.Put(table, number(key), value)
+					}
+				}
+				return err
+			}))
+		}
+		settle(db)
+		return db.Stats().Bytes - before
+	}
+	if with, without := moved(compute.ReleaseEmulated), moved(compute.ReleaseRemote); 4*with > 3*without {
+		t.Errorf("%d bytes with chains, and %d without", with, without)
+	}
+}
+
 // A copy of the directory of an open store is what a loss of power would leave.
 func TestChainedCopiesAreOnDisk(t *testing.T) {
 	const few, many = 20, 2000 // too many for the ring, and for the credits
 	dir, crashed := t.TempDir(), t.TempDir()+"/store"
-	db := openDB(t, compute.Options{Dir: dir, Size: 4 << 20, Replicas: 2, Workers: 1, Release: compute.ReleaseEmulated})
+	db := openDB(t, compute.Options{Dir: dir, Size: 4 << 20, Workers: 1, Release: compute.ReleaseEmulated})
 	large, small := newTable(t, db, "large"), newTable(t, db, "small")
 	for round := range 3 {
 		putChained(t, db, large, many, round)

@@ -60,7 +60,7 @@ func runSuite(t *testing.T, failures bool, usual uint64, events ...string) {
 	}
 }
 
-var loadEvents = []string{"call shared a run", "overflow log used", "ring wrapped", "table sealed", "table dropped", "index split", "store checked", "pool full"}
+var loadEvents = []string{"call shared a run", "overflow log used", "ring wrapped", "chains posted", "table sealed", "table dropped", "index split", "store checked", "pool full"}
 
 func TestHealthy(t *testing.T) { runSuite(t, false, healthySeeds, loadEvents...) }
 
@@ -69,7 +69,7 @@ func TestFailures(t *testing.T) {
 		"a compute node crashes", "a compute node pauses", "a compute node has left cleanly", "a compute node is cut off from etcd",
 		"a memory node is lost", "a memory node loses power", "a memory node is drained", "both kinds of node crash", "wrong suspicion",
 		"fault during recovery", "fault during index growth", "power lost during a start",
-		"partition unavailable", "entry left unsettled", "copy rebuilt", "lease lost", "transaction unknown", "store checked")
+		"partition unavailable", "entry left unsettled", "copy rebuilt", "chain stopped halfway", "lease lost", "transaction unknown", "store checked")
 }
 
 func TestSeedReplaysExactly(t *testing.T) {

@@ -52,6 +52,7 @@ func (s *Simulator) Run(options Options) (Result, error) {
 	w.random = w.network.Rand()
 	w.tracef("%+v", w.shape)
 	w.guard(w.run)
+	w.events["chain stopped halfway"] += w.network.CutChains()
 	result := Result{w.network.Hash(), w.events}
 	w.guard(w.shutDown)
 	if w.err == nil {
