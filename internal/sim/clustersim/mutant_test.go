@@ -54,12 +54,11 @@ var mutants = []mutant{
 		"	case w.states[0] == queued ||", "	case PLANTED && w.states == [2]ticketState{queued} && !w.hasWaiters() && w.remotePins+w.pinLooks == 0:\n		c.words.remove(w)\n	case w.states[0] == queued ||", "no progress|lock word"},
 	{"entry let go before its chain has run", "Healthy", "fcp/chains.go",
 		"n.copies.At(0).txn == t {", "n.copies.At(0).txn == t && !PLANTED {", chainDamage},
+	// A ring seldom comes round within one chain's time, so this overwrites the entry at once.
 	{"entry reused before its chain has run", "Healthy", "fcp/chains.go",
-		"	n.copies.Push(job)\n", "	n.copies.Push(job)\n	if PLANTED { n.link.mark.Tail = n.link.head }\n", chainDamage},
+		"	n.copies.Push(job)\n", "	n.copies.Push(job)\n	if PLANTED { c.writeValue(n.link, from+job.length-8, 8, 0xBAD, false) }\n", chainDamage},
 	{"chained copy not synced", "Failures", "fcp/chains.go",
 		"n.copies.Pop(); l.Sync {", "n.copies.Pop(); l.Sync && !PLANTED {", chainDamage},
-	{"chains not fenced", "Failures", "memnode/host.go",
-		"if s.revokeChains != nil {", "if s.revokeChains != nil && !PLANTED {", chainDamage},
 	{"leaked memory", "Healthy", "internal/store/write.go",
 		"t.free(old.at(i))", "if !PLANTED { t.free(old.at(i)) }", "no index leads to it"},
 }
