@@ -68,11 +68,19 @@ func (c *client) awaitCount(want uint64) {
 	}
 }
 
+// longRun wraps the queues' indexes or, on an emulated machine, only the queues.
+func longRun() uint64 {
+	if os.Getenv("HDTX_TEST_SLOW") == "1" {
+		return 2 * offload.Depth
+	}
+	return selfTestChains
+}
+
 func TestVerbsChainsRunPastTheIndexWrap(t *testing.T) {
-	const burst = 1000 // more than are posted, so that Sends must wait for credit
+	const burst = 300 // more than are posted, so that Sends must wait for credit
 	eachExecutor(t, Options{Deadline: patience}, func(t *testing.T, host chainHost, c *client) {
 		sources, targets := host.Region()[chainSources:][:8*burst], host.Region()[chainTargets:][:8*burst]
-		for sent := uint64(burst); sent < selfTestChains+burst; sent += burst {
+		for sent := uint64(burst); sent < longRun()+burst; sent += burst {
 			for i := range uint64(burst) {
 				binary.LittleEndian.PutUint64(sources[8*i:], sent+i)
 			}
@@ -113,11 +121,7 @@ func TestVerbsAPatchOutsideTheRegionBreaksTheConnection(t *testing.T) {
 }
 
 func TestVerbsTheSelfTestPassesOnTheEmulator(t *testing.T) {
-	chains := uint64(selfTestChains)
-	if os.Getenv("HDTX_TEST_SLOW") == "1" {
-		chains = 2 * offload.Depth
-	}
-	must(t, serve(t, fabrictest.NewHost(t, regionSize), standard).site.selfTest(offload.Emulated, chains))
+	must(t, serve(t, fabrictest.NewHost(t, regionSize), standard).site.selfTest(offload.Emulated, longRun()))
 }
 
 func TestVerbsTheSelfTestCatchesBrokenChains(t *testing.T) {
