@@ -70,6 +70,7 @@ type Coordinator struct {
 	committing scratch.Queue[*Txn] // in round 2, in sequence order
 	finishing  scratch.Queue[*Txn] // decided, in sequence order
 	syncing    scratch.Queue[*Txn] // waiting for raw writes to be durable
+	chains     *chains             // nil unless some node runs release chains
 
 	delayed, spareDelayed []delayed
 
@@ -124,6 +125,9 @@ func New(a Attachment, counters *Counters, now time.Duration) *Coordinator {
 	}
 	for _, l := range c.up {
 		c.openRing(l)
+		if l.Chains != nil {
+			c.openChains(l)
+		}
 	}
 	return c
 }
@@ -183,6 +187,8 @@ func (c *Coordinator) deliver(e *event, batch uint64) {
 		e.txn.onRead(e, batch)
 	case versionRead:
 		e.txn.onVersion(e)
+	case chainsCounted:
+		c.onCount(e, batch)
 	}
 }
 
