@@ -149,6 +149,9 @@ func (m *Member) step() error {
 	}
 	m.suspicion = nil
 	survey := m.survey(view)
+	if survey.refusal != nil && len(survey.nodes) == 0 && !m.joinedYet {
+		return survey.refusal // A stranger's vote could get a healthy node dropped.
+	}
 	if ready, err := m.publish(view, survey); !ready {
 		return err
 	}

@@ -27,6 +27,7 @@ type survey struct {
 	dropping  bool  // up lacks a node of this epoch
 	cutOff    bool  // this member cannot reach a node that stays
 	obstacle  error // what is wrong with one of them
+	refusal   error // a node's, if it does not share this member's secret
 }
 
 // candidate is a member of the cluster, or a node that has registered to be one.
@@ -57,6 +58,9 @@ func (m *Member) survey(view *cluster.View) *survey {
 			s.nodes[c.ID] = c.node
 			s.damaged = s.damaged || c.inEpoch && (c.info.Dirty && c.info.Epoch == config.Epoch || c.info.Epoch > config.Epoch)
 		case c.err != nil:
+			if errors.Is(c.err, control.ErrSecret) {
+				s.refusal = fmt.Errorf("memory node %s: %w", c.Addr, c.err)
+			}
 			s.unreachable = append(s.unreachable, c.ID)
 			candidates[i].votes++
 			if c.inEpoch {
