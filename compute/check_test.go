@@ -113,6 +113,7 @@ func TestDamageToEveryReplicaIsAnError(t *testing.T) {
 		t.Fatal("another key is lost")
 	}
 	check(t, e.DropTable(background, "t"))
+	sound(t, e.DB)
 }
 
 func TestCheckOverwritesNeitherOfTwoIntactReplicas(t *testing.T) {

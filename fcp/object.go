@@ -168,7 +168,7 @@ func (t *Txn) onDelay(h Handle, serial uint32) {
 }
 
 // Distrust says that a locked object is not what must be there. It is read from the next replica,
-// and a live image found there replaces the primary's. When none is left, its Err is ErrCorrupt.
+// and a live image found there replaces the primary's. When none is left, its Err is ErrCorrupt, and it can still be freed.
 func (t *Txn) Distrust(h Handle) {
 	o := &t.objects[h]
 	if o.reading {
@@ -181,7 +181,7 @@ func (t *Txn) Distrust(h Handle) {
 			return
 		}
 	}
-	o.replica, o.Live = 0, false
+	o.replica, o.Live, o.Image = 0, false, make([]byte, layout.HeaderSize)
 	o.Err = fmt.Errorf("%w: no replica has an intact object at %#x", ErrCorrupt, o.Addr)
 }
 

@@ -8,16 +8,25 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const hugePage = 2 << 20
+const (
+	hugePage = 2 << 20
+	// maxCollapsed bounds the memory that is copied into huge pages while the caller waits.
+	maxCollapsed = 16 << 20
+)
 
-// PreferHugePages asks for huge pages under a table that has not been touched yet.
+// PreferHugePages asks for huge pages under a new table.
 func PreferHugePages[T any](table []T) {
 	if len(table) == 0 {
 		return
 	}
 	all := unsafe.Slice((*byte)(unsafe.Pointer(&table[0])), len(table)*int(unsafe.Sizeof(table[0])))
 	skip := int(-uintptr(unsafe.Pointer(&all[0])) % hugePage)
-	if len(all) >= skip+hugePage {
-		_ = unix.Madvise(all[skip:][:(len(all)-skip)&^(hugePage-1)], unix.MADV_HUGEPAGE) // A refusal costs only speed.
+	if len(all) < skip+hugePage {
+		return
+	}
+	whole := all[skip:][:(len(all)-skip)&^(hugePage-1)]
+	_ = unix.Madvise(whole, unix.MADV_HUGEPAGE) // A refusal costs only speed.
+	if len(whole) <= maxCollapsed {             // The heap may have used this memory before, in small pages.
+		_ = unix.Madvise(whole, unix.MADV_COLLAPSE)
 	}
 }

@@ -71,12 +71,15 @@ func (k *Task) reclaimSome(table uint32, page layout.Addr) (done bool, err error
 	}
 	handles, emptied := part.handles, part.end
 	var freed []ref
-	var doomed []fcp.Handle
+	var doomed, corrupt []fcp.Handle
 	for _, r := range part.records {
 		if errors.Is(r.err, fcp.ErrUnavailable) {
 			return false, r.err
-		} else if r.err != nil {
-			continue // A corrupt record must not keep the whole table.
+		} else if r.err != nil { // A corrupt record must not keep the whole table.
+			if x.Object(r.handle).Err != nil {
+				corrupt, freed = append(corrupt, r.handle), append(freed, r.at)
+			}
+			continue
 		}
 		doomed, freed = append(doomed, r.handle), append(freed, r.at)
 		for i := range r.extents.count() {
@@ -89,7 +92,7 @@ func (k *Task) reclaimSome(table uint32, page layout.Addr) (done bool, err error
 	if err := k.wait(x, doomed...); err != nil {
 		return false, err
 	}
-	for _, h := range doomed {
+	for _, h := range append(doomed, corrupt...) {
 		x.Free(h)
 	}
 	for i := 1; i < emptied && !done; i++ {
