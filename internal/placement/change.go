@@ -42,7 +42,7 @@ func (c *Config) Next(change Change) *Config {
 	for n, node := range c.Nodes {
 		switch {
 		case node.ID == "" || held[n] > 0:
-		case slices.Contains(change.Draining, node.ID):
+		case slices.Contains(change.Draining, node.ID), next.superseded(n):
 			next.Nodes[n] = Node{}
 		case node.Down && !next.Nodes[n].Down:
 			next.Nodes[n].Joined = next.Epoch
@@ -58,6 +58,14 @@ func (c *Config) Next(change Change) *Config {
 	}
 	next.spreadPrimaries()
 	return next
+}
+
+// superseded reports whether a node is down, and one that joined later is up at its address.
+func (c *Config) superseded(n int) bool {
+	old := c.Nodes[n]
+	return old.Down && slices.ContainsFunc(c.Nodes, func(node Node) bool {
+		return !node.Down && node.Addr == old.Addr && node.Joined > old.Joined
+	})
 }
 
 // anchored returns the partitions with held or pinned objects. They get no new copy,

@@ -211,3 +211,23 @@ func TestDrainIsRefusedWithTheReason(t *testing.T) {
 		}
 	}
 }
+
+func TestWipedNodeThatIsBackAtOnceReplacesTheOldOne(t *testing.T) {
+	nodes := nodesOf(8, 8)
+	c := form(t, nodes, 2)
+	nodes[0].ID = "new"
+	if c = settle(t, c, nodes); c.Index("n0") >= 0 || c.Index("new") < 0 || c.Health() != (Health{}) {
+		t.Errorf("%+v, %+v", c.Nodes, c.Health())
+	}
+}
+
+func TestDrainingNodeTakesCopiesThatNoOtherCan(t *testing.T) {
+	nodes := nodesOf(64, 64, 64)
+	c := settle(t, form(t, nodes, 2), nodes[:2], "n0")
+	if c.Health() != (Health{}) {
+		t.Errorf("with two nodes up: %+v", c.Health())
+	}
+	if c = settle(t, c, nodes, "n0"); c.Index("n0") >= 0 || c.Health() != (Health{}) {
+		t.Errorf("after the third returned: %v, %+v", c.Copies(), c.Health())
+	}
+}

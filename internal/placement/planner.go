@@ -59,7 +59,11 @@ func (p *planner) rearrange() {
 				from = partition.Copies[at].Node
 			}
 			whole = false
-			if to := p.destination(index); to >= 0 {
+			to := p.destination(index)
+			if to < 0 && current < p.Replicas {
+				to = p.lastResort(index)
+			}
+			if to >= 0 {
 				p.build(index, from, to)
 			} else {
 				stuck = index
@@ -94,6 +98,16 @@ func (p *planner) destination(index int) int {
 		}
 	}
 	return best
+}
+
+// lastResort returns a draining node that can take a missing copy, or -1. Redundancy comes before a drain.
+func (p *planner) lastResort(index int) int {
+	for n, taken := range p.taken {
+		if (p.draining&p.Up())>>n&1 == 1 && !p.holds(n, index) && slices.Contains(taken, false) {
+			return n
+		}
+	}
+	return -1
 }
 
 func (p *planner) take(node int) Copy {
