@@ -33,6 +33,8 @@ type pair struct {
 type backend interface {
 	// snapshot returns every pair, in key order.
 	snapshot(ctx context.Context) ([]pair, error)
+	// get returns nil for a key that is missing.
+	get(ctx context.Context, key string) ([]byte, error)
 	put(ctx context.Context, key string, value []byte, lease int64) (revision int64, err error)
 	// swap writes a key, or with a nil value deletes it, unless its revision differs: then it returns ErrConflict.
 	swap(ctx context.Context, key string, value []byte, old int64) (revision int64, err error)

@@ -131,6 +131,29 @@ func TestRegistrationOutlastsAnOutageAndALostLease(t *testing.T) {
 	}
 }
 
+func TestRegistrationReturnsAfterACopyOfTheNodeLeaves(t *testing.T) {
+	t.Parallel()
+	c := connect(t, Etcd{Endpoints: []string{etcdtest.Start(t).URL}})
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	var registering sync.WaitGroup
+	defer registering.Wait()
+	defer cancel()
+	await := func(want Registration) {
+		for !slices.ContainsFunc(must(c.View(ctx)).Nodes, func(r Registration) bool { return r.Addr == want.Addr }) {
+			time.Sleep(20 * time.Millisecond)
+		}
+	}
+	original, clone := node("a"), node("a")
+	clone.Addr = "a:2"
+	registering.Go(func() { check(c.Register(ctx, original, nil)) })
+	await(original)
+	cloneCtx, stopClone := context.WithCancel(ctx)
+	registering.Go(func() { check(c.Register(cloneCtx, clone, nil)) })
+	await(clone)
+	stopClone()
+	await(original)
+}
+
 func TestTLSAndCredentials(t *testing.T) {
 	t.Parallel()
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))

@@ -19,6 +19,9 @@ import (
 // DefaultPrefix starts a cluster's keys unless another is given.
 const DefaultPrefix = "/hdtx"
 
+// ErrNoAnswer means that a request to etcd timed out.
+var ErrNoAnswer = errors.New("does not answer")
+
 const (
 	dialTimeout    = 5 * time.Second
 	requestTimeout = 5 * time.Second
@@ -70,7 +73,7 @@ func (b *etcdBackend) named(err error) error {
 	case errors.Is(err, rpctypes.ErrLeaseNotFound):
 		return ErrLeaseLost
 	case errors.Is(err, context.DeadlineExceeded):
-		return fmt.Errorf("etcd at %s does not answer: %w", b.endpoints, err)
+		return fmt.Errorf("etcd at %s %w: %w", b.endpoints, ErrNoAnswer, err)
 	}
 	return fmt.Errorf("etcd at %s: %w", b.endpoints, err)
 }
@@ -92,6 +95,14 @@ func (b *etcdBackend) snapshot(ctx context.Context) ([]pair, error) {
 		pairs = append(pairs, pair{string(kv.Key[len(b.prefix):]), kv.Value, kv.ModRevision})
 	}
 	return pairs, nil
+}
+
+func (b *etcdBackend) get(ctx context.Context, key string) ([]byte, error) {
+	response, err := b.do(ctx, clientv3.OpGet(b.prefix+key))
+	if err != nil || len(response.Get().Kvs) == 0 {
+		return nil, err
+	}
+	return response.Get().Kvs[0].Value, nil
 }
 
 func (b *etcdBackend) put(ctx context.Context, key string, value []byte, lease int64) (int64, error) {

@@ -73,6 +73,12 @@ func (b *localBackend) snapshot(context.Context) (pairs []pair, _ error) {
 	return pairs, nil
 }
 
+func (b *localBackend) get(_ context.Context, key string) ([]byte, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.pairs[key].value, nil
+}
+
 func (b *localBackend) put(_ context.Context, key string, value []byte, lease int64) (int64, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -36,7 +37,9 @@ func (c *Cluster) Register(ctx context.Context, node Registration, log *zap.Logg
 	for failing := false; ctx.Err() == nil; {
 		attempt, cancel := context.WithTimeout(ctx, registrationTTL)
 		if lease != nil {
-			err = lease.Renew(attempt)
+			if err = lease.Renew(attempt); err == nil {
+				err = c.keepRegistered(attempt, nodesKey+node.Info.ID, data, lease)
+			}
 		}
 		if lease == nil || errors.Is(err, ErrLeaseLost) {
 			if lease, err = c.lease(attempt, nodesKey+node.Info.ID, data, registrationTTL); err == nil {
@@ -59,6 +62,19 @@ func (c *Cluster) Register(ctx context.Context, node Registration, log *zap.Logg
 		_ = lease.Revoke(last) // Otherwise it expires.
 	}
 	return nil
+}
+
+// keepRegistered stores a registration again if another process took its key over, and has gone since.
+func (c *Cluster) keepRegistered(ctx context.Context, key string, data []byte, lease *Lease) error {
+	stored, err := c.backend.get(ctx, key)
+	switch {
+	case err != nil:
+	case stored == nil:
+		_, err = c.backend.put(ctx, key, data, lease.id)
+	case !bytes.Equal(stored, data):
+		err = errors.New("another memory node has registered with this one's ID: stop the one that runs on a copy of the directory")
+	}
+	return err
 }
 
 // Announce registers a memory node for as long as the store lasts. It suits a cluster that is kept in this process.
