@@ -21,6 +21,7 @@ type DB struct {
 
 	closeOnce sync.Once
 	closeErr  error
+	closed    chan struct{}
 }
 
 // membership is the DB's place in its cluster.
@@ -32,7 +33,7 @@ type membership interface {
 }
 
 func newDB(p *pool, member membership) *DB {
-	db := &DB{pool: p, member: member}
+	db := &DB{pool: p, member: member, closed: make(chan struct{})}
 	p.barrier = member.Barrier
 	// Finish any drop that a crash cut short. If this fails too, the next Open tries again.
 	go func() { _ = p.task(p.ctx, (*store.Task).ReclaimDropped) }()
@@ -44,13 +45,20 @@ const drainTime = 5 * time.Second
 
 // Close ends the compute node. Transactions that have not begun to commit fail with [ErrClosed].
 // Other compute nodes are not disturbed. Closing again does nothing.
-func (db *DB) Close() error {
+func (db *DB) Close() error { return db.closeWithin(drainTime) }
+
+func (db *DB) closeWithin(patience time.Duration) error {
 	db.closeOnce.Do(func() {
-		db.closeErr = db.member.Leave(db.pool.drain(drainTime))
+		db.closeErr = db.member.Leave(db.pool.drain(patience))
 		db.pool.stop()
+		close(db.closed)
 	})
 	return db.closeErr
 }
+
+// Done is closed once the DB is. An embedded store closes itself when as many of its memory nodes
+// have failed as it has replicas, as on a full disk. [DB.Close] then returns the cause.
+func (db *DB) Done() <-chan struct{} { return db.closed }
 
 // Stats counts what a compute node has done since Open, background work included.
 type Stats struct {

@@ -11,6 +11,7 @@ import (
 	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/fabric/tcp"
+	"github.com/hdtx/hdtx/memnode"
 	"github.com/hdtx/hdtx/recovery"
 	"github.com/hdtx/hdtx/verbs"
 )
@@ -41,14 +42,17 @@ func Open(ctx context.Context, options Options) (*DB, error) {
 		workers.stop()
 		return nil, errors.Join(err, site.close())
 	}
-	return newDB(workers, site), nil
+	db := newDB(workers, site)
+	closeAfterFailures(db, site.embedded, options.Replicas)
+	return db, nil
 }
 
 // site is a DB's membership, and what Open opened for it.
 type site struct {
 	*recovery.Member
-	config  recovery.Config
-	closers []func() error
+	config   recovery.Config
+	embedded []*memnode.Node
+	closers  []func() error
 }
 
 // Leave leaves the cluster and closes the rest.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync/atomic"
 
 	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/control"
@@ -45,7 +46,7 @@ func (s *site) openEmbedded(ctx context.Context, o *Options) error {
 		if err != nil {
 			return err
 		}
-		s.closers = append(s.closers, node.Close)
+		s.embedded, s.closers = append(s.embedded, node), append(s.closers, node.Close)
 		nodes[addr] = node
 		registrations = append(registrations, cluster.Registration{Addr: addr, Info: node.Info()})
 	}
@@ -74,6 +75,20 @@ func (s *site) openEmbedded(ctx context.Context, o *Options) error {
 	return err
 }
 
+// closeAfterFailures closes db once limit of its nodes have stopped. Only a new Open can
+// start them again, so calls must not wait for them.
+func closeAfterFailures(db *DB, nodes []*memnode.Node, limit int) {
+	var stopped atomic.Int64
+	for _, node := range nodes {
+		go func() {
+			<-node.Done()
+			if stopped.Add(1) == int64(limit) {
+				_ = db.closeWithin(0) // The owner's Close returns the same error.
+			}
+		}()
+	}
+}
+
 // loadEmbedded opens the cluster in dir, and returns its state if it has one.
 func (s *site) loadEmbedded(ctx context.Context, dir string) (_ *cluster.State, err error) {
 	if dir == "" {
@@ -100,15 +115,21 @@ func (o *Options) adopt(state *cluster.State) error {
 		o.Nodes, o.Size = cmp.Or(o.Nodes, o.Replicas), cmp.Or(o.Size, defaultEmbeddedSize)
 		return nil
 	}
-	config := state.Config
+	// A node that was replaced leaves an unused entry, or for a while a second one with its address.
+	config, addrs, size := state.Config, map[string]bool{}, uint64(0)
+	for _, node := range config.Nodes {
+		if node.ID != "" {
+			addrs[node.Addr], size = true, max(size, node.Region.Data)
+		}
+	}
 	switch {
 	case o.Replicas != 0 && o.Replicas != config.Replicas:
 		return fmt.Errorf("options: Replicas is %d, but %s was created with %d", o.Replicas, o.Dir, config.Replicas)
-	case o.Nodes != 0 && o.Nodes != len(config.Nodes):
-		return fmt.Errorf("options: Nodes is %d, but %s was created with %d", o.Nodes, o.Dir, len(config.Nodes))
+	case o.Nodes != 0 && o.Nodes != len(addrs):
+		return fmt.Errorf("options: Nodes is %d, but %s was created with %d", o.Nodes, o.Dir, len(addrs))
 	}
-	o.Nodes, o.Durability = len(config.Nodes), cmp.Or(o.Durability, state.Durability)
-	o.Size = cmp.Or(o.Size, int64(config.Nodes[0].Region.Data))
+	o.Nodes, o.Durability = len(addrs), cmp.Or(o.Durability, state.Durability)
+	o.Replicas, o.Size = config.Replicas, cmp.Or(o.Size, int64(size))
 	return nil
 }
 

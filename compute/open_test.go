@@ -121,6 +121,21 @@ func TestReopen(t *testing.T) {
 
 const childDirVariable = "HDTX_TEST_COUNT_IN"
 
+func TestEmbeddedNodeIsReplacedWithoutAddingOne(t *testing.T) {
+	dir := t.TempDir()
+	options := compute.Options{Dir: dir, Size: smallPool, Replicas: 2}
+	for want := int64(1); want <= 4; want++ {
+		db := openDB(t, options)
+		if got, err := countUp(t.Context(), db); got != want {
+			t.Fatalf("counted %d, %v; want %d", got, err, want)
+		}
+		noError(t, db.Close())
+		if options = (compute.Options{Dir: dir, Nodes: 2}); want == 1 {
+			noError(t, os.RemoveAll(filepath.Join(dir, "node0")))
+		}
+	}
+}
+
 func TestReopenAfterKill(t *testing.T) {
 	if dir := os.Getenv(childDirVariable); dir != "" {
 		for db := openDB(t, compute.Options{Dir: dir, Size: smallPool, Replicas: 2}); ; {
