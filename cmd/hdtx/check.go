@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -22,7 +23,8 @@ func newCheckCommand(a *app) *cobra.Command {
 		Long: `Verify every checksum, every index, the allocator and the agreement of replicas. What is wrong
 on one replica is rewritten from another. Transactions can go on meanwhile.
 
-The exit code is 3 if a problem remains, and 0 if all is well or has been repaired.`,
+The exit code is 3 if a problem remains, 4 if partitions are unavailable, and 0 if all is well
+or has been repaired.`,
 		Example: `  hdtx check --dir data
   hdtx check --etcd http://127.0.0.1:2379 --secret-file secret --json`,
 		Args: cobra.NoArgs,
@@ -42,12 +44,26 @@ The exit code is 3 if a problem remains, and 0 if all is well or has been repair
 				err = writeCheck(cmd.OutOrStdout(), report)
 			}
 			if len(report.Problems) > 0 {
-				return withExitCode(exitCheckFailed, errors.Join(err, errors.New("the check found problems that it cannot repair")))
+				return errors.Join(checkFailure(cmd.Context(), store.etcd), err)
 			}
 			return err
 		})
 	}
 	return cmd
+}
+
+// checkFailure tells data that is only out of reach from data that is damaged.
+func checkFailure(ctx context.Context, etcd *etcdFlags) error {
+	if etcd.given() {
+		state, err := etcd.state(ctx)
+		if err != nil {
+			return err
+		}
+		if down := state.Config.Health().Unavailable; down > 0 {
+			return withExitCode(exitUnavailable, fmt.Errorf("%d partitions are unavailable: restart their memory nodes, and check again", down))
+		}
+	}
+	return withExitCode(exitCheckFailed, errors.New("the check found problems that it cannot repair"))
 }
 
 func writeCheck(to io.Writer, report compute.CheckReport) error {

@@ -98,10 +98,7 @@ func (f *doctorFlags) view(ctx context.Context) (*cluster.View, error) {
 	if err != nil {
 		return nil, err
 	}
-	view, err := f.etcd.view(ctx, c)
-	if errors.Is(err, cluster.ErrNotFormed) {
-		err = nil
-	}
+	view, err := c.View(ctx)
 	return view, errors.Join(err, c.Close())
 }
 

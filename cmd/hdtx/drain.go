@@ -34,16 +34,13 @@ if this command is interrupted.`,
 			return err
 		}
 		defer func() { err = errors.Join(err, c.Close()) }()
-		var id string
-		if err := etcd.ask(cmd.Context(), func(ctx context.Context) (err error) {
-			id, err = c.Drain(ctx, args[0])
-			return err
-		}); err != nil {
+		id, err := c.Drain(cmd.Context(), args[0])
+		if err != nil {
 			return err
 		}
 		outcome := "is draining"
 		if *wait {
-			if err := awaitDeparture(cmd.Context(), etcd, c, id, a.log); err != nil {
+			if err := awaitDeparture(cmd.Context(), c, id, a.log); err != nil {
 				return err
 			}
 			outcome = "has left the cluster, and can be stopped"
@@ -54,11 +51,11 @@ if this command is interrupted.`,
 	return cmd
 }
 
-func awaitDeparture(ctx context.Context, etcd *etcdFlags, c *cluster.Cluster, id string, log *zap.Logger) error {
+func awaitDeparture(ctx context.Context, c *cluster.Cluster, id string, log *zap.Logger) error {
 	var lastCopies int
 	var warned bool
 	for {
-		view, err := etcd.view(ctx, c)
+		view, err := formedView(ctx, c)
 		if err != nil {
 			return err
 		}

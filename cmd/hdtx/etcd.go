@@ -4,20 +4,15 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"strings"
-	"time"
 
 	"github.com/spf13/pflag"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 
 	"github.com/hdtx/hdtx/internal/cluster"
 )
-
-// etcdPatience is how long a short command waits for etcd.
-const etcdPatience = 10 * time.Second
 
 // etcdFlags say how to reach a cluster's etcd.
 type etcdFlags struct {
@@ -83,17 +78,6 @@ func (f *etcdFlags) connect() (*cluster.Cluster, error) {
 	return cluster.Connect(config)
 }
 
-// ask runs a request that a working etcd answers at once.
-func (f *etcdFlags) ask(ctx context.Context, request func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, etcdPatience)
-	defer cancel()
-	err := request(ctx)
-	if err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return withExitCode(exitUnavailable, fmt.Errorf("etcd at %s did not answer in %v", strings.Join(f.endpoints, ","), etcdPatience))
-	}
-	return err
-}
-
 // state reads the state of a cluster that has been formed.
 func (f *etcdFlags) state(ctx context.Context) (state *cluster.State, err error) {
 	c, err := f.connect()
@@ -101,21 +85,19 @@ func (f *etcdFlags) state(ctx context.Context) (state *cluster.State, err error)
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, c.Close()) }()
-	view, err := f.view(ctx, c)
+	view, err := formedView(ctx, c)
 	if err != nil {
 		return nil, err
 	}
 	return view.State, nil
 }
 
-// view reads a cluster that has been formed.
-func (f *etcdFlags) view(ctx context.Context, c *cluster.Cluster) (view *cluster.View, err error) {
-	err = f.ask(ctx, func(ctx context.Context) (err error) {
-		if view, err = c.View(ctx); err == nil && view.State == nil {
-			return cluster.ErrNotFormed
-		}
-		return err
-	})
+// formedView reads a cluster that has been formed.
+func formedView(ctx context.Context, c *cluster.Cluster) (*cluster.View, error) {
+	view, err := c.View(ctx)
+	if err == nil && view.State == nil {
+		return nil, cluster.ErrNotFormed
+	}
 	return view, err
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/cluster"
 )
 
 const (
@@ -40,7 +41,7 @@ func exitCode(ctx context.Context, err error) int {
 		return exitInterrupted
 	case errors.Is(err, compute.ErrCorrupt):
 		return exitCheckFailed
-	case errors.Is(err, compute.ErrUnavailable):
+	case errors.Is(err, compute.ErrUnavailable), errors.Is(err, cluster.ErrNoAnswer):
 		return exitUnavailable
 	}
 	return exitFailure

@@ -1,14 +1,12 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/placement"
 )
 
@@ -32,11 +30,8 @@ it refuses to touch a cluster that is already formed.`,
 			return err
 		}
 		defer func() { err = errors.Join(err, c.Close()) }()
-		var state *cluster.State
-		if err := etcd.ask(cmd.Context(), func(ctx context.Context) (err error) {
-			state, err = c.Init(ctx, replicas)
-			return err
-		}); err != nil {
+		state, err := c.Init(cmd.Context(), replicas)
+		if err != nil {
 			return err
 		}
 		text := fmt.Sprintf("Formed a cluster: fabric %s, durability %s, replicas %d\n", state.Fabric, state.Durability, replicas)

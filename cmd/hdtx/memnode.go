@@ -15,6 +15,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hdtx/hdtx/internal/cluster"
+	"github.com/hdtx/hdtx/internal/journal"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/metrics"
 	"github.com/hdtx/hdtx/internal/persist"
@@ -25,6 +26,9 @@ func init() { register(newMemnodeCommand) }
 
 // listeningPrefix starts the one line that a memory node prints, which ends with its address.
 const listeningPrefix = "listening on "
+
+// etcdPatience is how long a memory node waits for its registration before it reports ready.
+const etcdPatience = 10 * time.Second
 
 type memnodeFlags struct {
 	etcd       *etcdFlags
@@ -50,7 +54,7 @@ cluster finds it, and then prints its address. Any address but loopback needs --
 	f := &memnodeFlags{etcd: addEtcdFlags(flags), monitor: addMetricsFlags(flags)}
 	flags.StringVar(&f.node.Dir, "dir", "", "`directory` of the node's files; optional with --durability memory")
 	sizeFlag(flags, &f.size, "size", 0, "size of the pool (default: what --dir has, or 1GiB)")
-	choiceFlag(flags, &f.node.Durability, "durability", persist.Disk, "what a commit survives", durabilities...)
+	choiceFlag(flags, &f.node.Durability, "durability", "", "what a commit survives (default: what --dir has, or disk)", durabilities...)
 	flags.StringVar(&f.listen.Addr, "listen", "127.0.0.1:7400", "`address` at which compute nodes reach this one")
 	choiceFlag(flags, &f.listen.Fabric, "fabric", "tcp", "how compute nodes reach its memory", "tcp", "verbs")
 	addSecretFlag(flags, &f.secretFile)
@@ -67,7 +71,7 @@ func (f *memnodeFlags) validate() (err error) {
 	case host == "" || net.ParseIP(host).IsUnspecified():
 		return usageErrorf("--listen %s must name the address at which compute nodes reach this one", f.listen.Addr)
 	case f.node.Dir == "" && f.node.Durability != persist.Memory:
-		return usageErrorf("--durability %s needs --dir", f.node.Durability)
+		return usageErrorf("--durability %s needs --dir", cmp.Or(f.node.Durability, persist.Disk))
 	case f.size != 0 && f.size < layout.MinData:
 		return usageErrorf("--size must be at least %dMiB", layout.MinData>>20)
 	}
@@ -78,6 +82,30 @@ func (f *memnodeFlags) validate() (err error) {
 	return err
 }
 
+// adoptDurability keeps a directory at the durability that it has. A cluster's never
+// changes, so a node that was converted could not join its cluster again.
+func (f *memnodeFlags) adoptDurability() error {
+	if f.node.Dir == "" {
+		return nil
+	}
+	dir, err := journal.OpenDir(journal.OS{}, f.node.Dir)
+	if err != nil {
+		return err
+	}
+	stored := dir.Manifest()
+	if err := dir.Close(); err != nil {
+		return err
+	}
+	if stored.State == journal.Empty {
+		f.node.Durability = cmp.Or(f.node.Durability, persist.Disk)
+		return nil
+	}
+	if f.node.Durability = cmp.Or(f.node.Durability, stored.Durability); f.node.Durability != stored.Durability {
+		return usageErrorf("--durability is %s, but %s has %s, which cannot change", f.node.Durability, f.node.Dir, stored.Durability)
+	}
+	return nil
+}
+
 func (f *memnodeFlags) run(ctx context.Context, stdout io.Writer, log *zap.Logger) (err error) {
 	if err := f.validate(); err != nil {
 		return err
@@ -86,6 +114,9 @@ func (f *memnodeFlags) run(ctx context.Context, stdout io.Writer, log *zap.Logge
 		return err
 	}
 	defer f.monitor.close()
+	if err := f.adoptDurability(); err != nil {
+		return err
+	}
 	f.node.Size, f.node.Logger = uint64(f.size), log
 	node, err := memnode.Open(f.node)
 	if err != nil {

@@ -55,6 +55,16 @@ func TestMemnodeTalksToSystemdAndStopsCleanly(t *testing.T) {
 	}
 }
 
+func TestMemnodeKeepsItsDirectorysDurability(t *testing.T) {
+	dir := "--dir=" + filepath.Join(t.TempDir(), "node")
+	for _, flags := range [][]string{{"--durability=memory"}, nil, {"--durability=memory"}} {
+		node, _ := startMemnode(t, nil, append(flags, dir, "--size=8MiB")...)
+		node.signal(syscall.SIGTERM)
+		node.wait(exitOK)
+	}
+	expectRun(t, exitUsage, "cannot change", "memnode", dir, "--listen=127.0.0.1:0", "--durability=disk")
+}
+
 func TestInitFormsAClusterOnce(t *testing.T) {
 	etcd := "--etcd=" + etcdtest.Start(t).URL
 	expect := func(code int, want string, args ...string) {

@@ -76,6 +76,13 @@ func (f *serveFlags) serve(ctx context.Context, log *zap.Logger) error {
 	if err != nil {
 		return err
 	}
+	// A store that closes itself ends the server too, and its Close gives the cause.
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	go func() {
+		<-db.Done()
+		stop()
+	}()
 	var reporter sync.WaitGroup
 	err = server.Serve(ctx, db, func() {
 		f.monitor.start(func(ctx context.Context) error {

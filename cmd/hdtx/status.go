@@ -83,7 +83,7 @@ func (f *statusFlags) run(cmd *cobra.Command) (err error) {
 
 func (f *statusFlags) report(cmd *cobra.Command, c *cluster.Cluster, secret string) error {
 	ctx, out := cmd.Context(), cmd.OutOrStdout()
-	view, err := f.etcd.view(ctx, c)
+	view, err := formedView(ctx, c)
 	if err != nil {
 		return err
 	}
