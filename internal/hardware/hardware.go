@@ -1,5 +1,5 @@
-// Package hardware has the two hints to the processor and the kernel that a large, randomly
-// used table needs. Neither changes what a program computes.
+// Package hardware has the hints to the processor and the kernel that a large, randomly used
+// table needs. None changes what a program computes.
 package hardware
 
 import (
@@ -8,25 +8,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	hugePage = 2 << 20
-	// maxCollapsed bounds the memory that is copied into huge pages while the caller waits.
-	maxCollapsed = 16 << 20
-)
+// HugePage is the size of a huge page.
+const HugePage = 2 << 20
 
-// PreferHugePages asks for huge pages under a new table.
+// PreferHugePages asks for huge pages under a table that has not been touched yet.
 func PreferHugePages[T any](table []T) {
 	if len(table) == 0 {
 		return
 	}
 	all := unsafe.Slice((*byte)(unsafe.Pointer(&table[0])), len(table)*int(unsafe.Sizeof(table[0])))
-	skip := int(-uintptr(unsafe.Pointer(&all[0])) % hugePage)
-	if len(all) < skip+hugePage {
-		return
-	}
-	whole := all[skip:][:(len(all)-skip)&^(hugePage-1)]
-	_ = unix.Madvise(whole, unix.MADV_HUGEPAGE) // A refusal costs only speed.
-	if len(whole) <= maxCollapsed {             // The heap may have used this memory before, in small pages.
-		_ = unix.Madvise(whole, unix.MADV_COLLAPSE)
+	if skip := int(-uintptr(unsafe.Pointer(&all[0])) % HugePage); len(all) >= skip+HugePage {
+		_ = unix.Madvise(all[skip:][:(len(all)-skip)&^(HugePage-1)], unix.MADV_HUGEPAGE) // A refusal costs only speed.
 	}
 }

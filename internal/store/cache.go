@@ -12,12 +12,33 @@ import (
 // addressCache maps a key's hash to 48 bits, within a fixed amount of memory. Its answers are
 // hints: one may be stale or belong to another key, so the caller checks what it finds there.
 //
-// It starts small. To grow without a pause it starts an empty table, and moves an entry
-// over from the previous one when that entry is used.
+// It starts small. To grow without a pause it builds an empty table a piece at a time, since fresh
+// memory is slow to touch. Then it moves an entry over from the previous table when that entry is used.
 type addressCache struct {
-	sets, previous []cacheSet
-	maxSets        int
-	used           int
+	sets, previous, next cacheTable
+	maxSets              int
+	used                 int
+}
+
+// cacheTable is sets, in pieces of setsPerPiece or in one smaller piece.
+type cacheTable struct {
+	pieces [][]cacheSet
+	size   int
+}
+
+const setsPerPiece = 2 * hardware.HugePage / cacheSetSize
+
+// extend adds one piece towards the given size.
+func (t *cacheTable) extend(size int) {
+	piece := make([]cacheSet, min(size-t.size, setsPerPiece))
+	hardware.PreferHugePages(piece)
+	clear(piece) // Its page faults must not all come at once.
+	t.pieces, t.size = append(t.pieces, piece), t.size+len(piece)
+}
+
+func (t *cacheTable) setFor(hash uint64) *cacheSet {
+	i, _ := bits.Mul64(hash, uint64(t.size))
+	return &t.pieces[i/setsPerPiece][i%setsPerPiece]
 }
 
 // cacheSet is one cache line of entries, each 16 bits of hash and a value. Recent ones are first.
@@ -25,6 +46,7 @@ type cacheSet [8]uint64
 
 const (
 	cacheSetSize = 64
+	putsPerPiece = 512
 	cacheGrowth  = 4
 	valueMask    = 1<<48 - 1
 )
@@ -36,12 +58,9 @@ func newAddressCache(bytes int64) addressCache {
 	for first >= 256*cacheGrowth {
 		first /= cacheGrowth
 	}
-	return addressCache{sets: make([]cacheSet, first), maxSets: maxSets}
-}
-
-func setFor(sets []cacheSet, hash uint64) *cacheSet {
-	i, _ := bits.Mul64(hash, uint64(len(sets)))
-	return &sets[i]
+	c := addressCache{maxSets: maxSets}
+	c.sets.extend(first)
+	return c
 }
 
 func (s *cacheSet) find(hash uint64) int {
@@ -53,11 +72,11 @@ func (s *cacheSet) find(hash uint64) int {
 	return -1
 }
 
-func (c *addressCache) prefetch(hash uint64) { hardware.Prefetch(unsafe.Pointer(setFor(c.sets, hash))) }
+func (c *addressCache) prefetch(hash uint64) { hardware.Prefetch(unsafe.Pointer(c.sets.setFor(hash))) }
 
 // get returns zero for a miss.
 func (c *addressCache) get(hash uint64) uint64 {
-	s := setFor(c.sets, hash)
+	s := c.sets.setFor(hash)
 	if i := s.find(hash); i >= 0 {
 		e := s[i]
 		if i > len(s)/2 {
@@ -65,8 +84,8 @@ func (c *addressCache) get(hash uint64) uint64 {
 		}
 		return e & valueMask
 	}
-	if c.previous != nil {
-		s = setFor(c.previous, hash)
+	if c.previous.size > 0 {
+		s = c.previous.setFor(hash)
 		if i := s.find(hash); i >= 0 {
 			value := s[i] & valueMask
 			s[i] = 0
@@ -78,7 +97,7 @@ func (c *addressCache) get(hash uint64) uint64 {
 }
 
 func (c *addressCache) put(hash, value uint64) {
-	s := setFor(c.sets, hash)
+	s := c.sets.setFor(hash)
 	e := hash<<48 | value
 	if i := s.find(hash); i >= 0 {
 		s[i] = e
@@ -90,14 +109,17 @@ func (c *addressCache) put(hash, value uint64) {
 	if e != 0 {
 		return // The oldest entry fell out.
 	}
-	if c.used++; c.used > 3*len(c.sets) && cacheGrowth*len(c.sets) <= c.maxSets {
-		c.previous, c.sets, c.used = c.sets, make([]cacheSet, cacheGrowth*len(c.sets)), 0
-		hardware.PreferHugePages(c.sets)
+	c.used++
+	if size := cacheGrowth * c.sets.size; c.used > 3*c.sets.size && size <= c.maxSets && c.used%putsPerPiece == 0 {
+		c.previous = cacheTable{}
+		if c.next.extend(size); c.next.size == size {
+			c.previous, c.sets, c.next, c.used = c.sets, c.next, cacheTable{}, 0
+		}
 	}
 }
 
 func (c *addressCache) forget(hash uint64) {
-	s := setFor(c.sets, hash)
+	s := c.sets.setFor(hash)
 	if i := s.find(hash); i >= 0 {
 		s[i] = 0
 		c.used--
