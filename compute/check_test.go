@@ -5,6 +5,9 @@ import (
 	"strings"
 	"testing"
 
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
 	"github.com/hdtx/hdtx/compute"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/memnode"
@@ -15,12 +18,14 @@ type exposed struct {
 	*compute.DB
 	table *compute.Table
 	pools [2][]byte
+	log   *observer.ObservedLogs
 }
 
 const needle = "a value that is easy to find"
 
 func newExposed(t *testing.T, value []byte) *exposed {
-	e, options := &exposed{}, compute.Options{Replicas: 2, Workers: 1}
+	core, log := observer.New(zap.WarnLevel)
+	e, options := &exposed{log: log}, compute.Options{Replicas: 2, Workers: 1, Logger: zap.New(core)}
 	for i := range e.pools {
 		node, err := memnode.Open(memnode.Options{Size: 8 << 20, Durability: compute.Memory})
 		check(t, err)
@@ -80,6 +85,7 @@ func TestDamageToOneReplicaIsRepairedAndNeverReturned(t *testing.T) {
 				settle(e.DB)
 			}
 			repairs := e.Stats().Repairs
+			e.log.TakeAll()
 			for replica := range e.pools {
 				damaged := &e.object(replica, c.prefix)[c.at]
 				good := *damaged
@@ -90,8 +96,8 @@ func TestDamageToOneReplicaIsRepairedAndNeverReturned(t *testing.T) {
 				settle(e.DB)
 				*damaged = good
 			}
-			if e.Stats().Repairs != repairs+1 {
-				t.Fatal("reading did not repair the primary")
+			if e.Stats().Repairs != repairs+1 || e.log.FilterMessageSnippet("corrupt").Len() != 1 {
+				t.Fatal("reading did not repair the primary and say so")
 			}
 		})
 	}

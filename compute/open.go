@@ -36,7 +36,7 @@ func Open(ctx context.Context, options Options) (*DB, error) {
 	if err != nil {
 		return nil, errors.Join(err, site.close())
 	}
-	workers := newPool(settings{workers: options.Workers, cacheBytes: options.CacheSize, noScheduler: options.DisableScheduler})
+	workers := newPool(settings{workers: options.Workers, cacheBytes: options.CacheSize, noScheduler: options.DisableScheduler, log: options.Logger})
 	site.config.Workers = workers
 	if site.Member, err = recovery.Join(ctx, site.config); err != nil {
 		workers.stop()

@@ -1,12 +1,15 @@
 package compute
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/hdtx/hdtx/fcp"
 	"github.com/hdtx/hdtx/internal/engine"
@@ -35,6 +38,7 @@ type settings struct {
 	workers     int
 	cacheBytes  int64
 	noScheduler bool
+	log         *zap.Logger
 }
 
 func newPool(s settings) *pool {
@@ -56,6 +60,7 @@ func newPool(s settings) *pool {
 		p.workers[i] = newWorker(engine.Options{
 			CacheBytes: s.cacheBytes / int64(s.workers), NoScheduler: s.noScheduler, Hooks: store.Hooks{Barrier: barrier},
 		})
+		p.workers[i].log = cmp.Or(s.log, zap.NewNop())
 		go p.workers[i].supervise()
 	}
 	return p

@@ -5,6 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/hdtx/hdtx/internal/engine"
 	"github.com/hdtx/hdtx/internal/fabric"
 )
@@ -33,6 +35,8 @@ type worker struct {
 	stopped chan struct{}
 
 	engine       *engine.Worker
+	log          *zap.Logger
+	repairs      uint64 // that have been logged
 	taken        []message
 	spareRunners []*runner
 	wokeCaller   bool
@@ -80,9 +84,17 @@ func (w *worker) drive(r *runner) {
 		w.now = clock()
 		if w.engine.Advance(w.now) {
 			w.activeAt = w.now
+			w.logRepairs()
 		} else if !w.filled.Load() {
 			w.idle()
 		}
+	}
+}
+
+func (w *worker) logRepairs() {
+	if repairs := w.engine.Stats.Repairs; repairs != w.repairs {
+		w.log.Warn("rewrote corrupt objects from a good replica; run hdtx check", zap.Uint64("objects", repairs-w.repairs))
+		w.repairs = repairs
 	}
 }
 
