@@ -150,7 +150,7 @@ func (tx *Tx) fetch() {
 	if c.worker.post(message{call: c, kind: fetch}) {
 		<-c.turns
 	} else {
-		tx.txn.Fail(ErrClosed)
+		_ = tx.txn.Fail(ErrClosed)
 	}
 }
 

@@ -130,7 +130,7 @@ type watchdog struct {
 	ticks    *time.Timer
 }
 
-func (d *watchdog) init(replace func()) {
+func (d *watchdog) initWatchdog(replace func()) {
 	d.inside.Store(outside)
 	d.ticks = time.AfterFunc(time.Hour, func() {
 		now := d.inside.Load()

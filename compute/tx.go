@@ -113,7 +113,7 @@ func (tx *Tx) All(t *Table) iter.Seq2[[]byte, []byte] {
 			records, next, err := tx.scan(t, at, store.End, iterationBuckets)
 			if err != nil {
 				if tx.Err() == nil {
-					tx.txn.Fail(err)
+					_ = tx.txn.Fail(err)
 				}
 				return
 			}

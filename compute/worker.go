@@ -52,8 +52,8 @@ type worker struct {
 
 func newWorker(options engine.Options) *worker {
 	w := &worker{engine: engine.New(options), stopped: make(chan struct{}), alone: runtime.GOMAXPROCS(0) == 1}
-	w.alarm, w.inbox.timer = make(chan struct{}, 1), time.NewTimer(0)
-	w.watchdog.init(w.replaceDriver)
+	w.alarm, w.timer = make(chan struct{}, 1), time.NewTimer(0)
+	w.initWatchdog(w.replaceDriver)
 	return w
 }
 

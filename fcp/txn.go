@@ -106,9 +106,10 @@ func (t *Txn) Close() {
 	switch {
 	case t.c.stopped, t.InDoubt():
 	default:
-		if t.state == logging {
+		switch t.state {
+		case logging:
 			t.c.logging.Delete(func(other *Txn) bool { return other == t })
-		} else if t.state == syncing {
+		case syncing:
 			t.c.syncing.Delete(func(other *Txn) bool { return other == t })
 		}
 		t.state = ended

@@ -280,7 +280,7 @@ func (w *wire) seal(l *link) {
 	}
 	l.persist = scratch.TrimBytes(l.persist)
 	if l.unflushed {
-		w.read(l, l.ring.base, 8)
+		w.read(l, l.base, 8)
 	}
 }
 

@@ -175,8 +175,8 @@ func (c *Coordinator) pollLater(w *word) {
 		q = lock.Normal
 	}
 	w.looking = true
-	ahead := time.Duration(max(w.tickets[q].Ahead(w.seen)-1, 0))
-	if wait := ahead*c.roundTrip + (c.now-w.since)/8; wait > c.roundTrip {
+	ahead := max(w.tickets[q].Ahead(w.seen)-1, 0)
+	if wait := time.Duration(ahead)*c.roundTrip + (c.now-w.since)/8; wait > c.roundTrip {
 		c.delay(wait, delayed{word: w})
 	} else {
 		c.look(w)

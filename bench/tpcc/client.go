@@ -111,7 +111,7 @@ func (t *terminal) warehouse(remotePercent int) uint16 {
 // getCustomer reads into customerRow, which may hold another customer's data.
 func (t *terminal) getCustomer(tx *compute.Tx, key *rowKey) error {
 	t.customerRow.data[0] = 0
-	return bench.Get(tx, t.tables.customer, key, &t.customerRow)
+	return bench.Get(tx, t.customer, key, &t.customerRow)
 }
 
 // customerChoice picks a customer: by last name 60 times in a hundred, and else by id.

@@ -43,7 +43,7 @@ func (p *process) start() {
 	log := must(os.OpenFile(filepath.Join(p.dir, p.name+".log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600))
 	defer log.Close()
 	p.cmd = exec.Command(must(os.Executable()))
-	p.cmd.Env = append(os.Environ(), specVariable+"="+string(must(json.Marshal(p.spec))), "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	p.cmd.Env = append(os.Environ(), specVariable+"="+string(must(json.Marshal(p.spec))), "GORACE=atexit_sleep_ms=0 halt_on_error=1") //nolint:staticcheck // Its TLS settings are nil.
 	p.cmd.Dir, p.cmd.Stderr, p.cmd.SysProcAttr = p.dir, log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	stdout := must(p.cmd.StdoutPipe())
 	p.addr.Store(nil)

@@ -74,7 +74,7 @@ func (w *Worker) inspect(r *run) {
 	case reason == nil:
 	case r.state == fetching:
 		w.revoke(r, reason)
-		r.txn.Fail(r.ending)
+		_ = r.txn.Fail(r.ending)
 		w.give(r, Continue)
 	case !r.txn.Deciding():
 		w.fail(r, reason)

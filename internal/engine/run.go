@@ -1,8 +1,9 @@
 package engine
 
 import (
-	"github.com/hdtx/hdtx/internal/store"
 	"time"
+
+	"github.com/hdtx/hdtx/internal/store"
 )
 
 type runState uint8
@@ -128,7 +129,7 @@ func (w *Worker) callNext(r *run) {
 func (w *Worker) Fetch(c *Call) bool {
 	r := c.run
 	if r.ending != nil {
-		r.txn.Fail(r.ending)
+		_ = r.txn.Fail(r.ending)
 		return true
 	}
 	if w.paused {

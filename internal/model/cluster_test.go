@@ -267,7 +267,7 @@ func (m *clusterModel) steps(s *cluster, t int, do Do[cluster]) {
 		me := &s.txn[t]
 		passes := me.finished == me.participants || m.flaw == tailPassesEarly && me.finished.has(node)
 		for u := range m.shapes {
-			passes = passes && !(m.earlier(s, u, t) && s.log[node][u] != absent)
+			passes = passes && (!m.earlier(s, u, t) || s.log[node][u] == absent)
 		}
 		if passes && me.epoch == s.epoch && s.log[node][t] != absent {
 			do(t, "leaves the ring of node", node, func(n *cluster) { n.log[node][t] = absent; n.covered[node] |= one(t) })
@@ -368,7 +368,8 @@ func (m *clusterModel) commit(s *cluster, t int, do Do[cluster]) {
 	for node := range nodes {
 		next := me.participants.has(node) && s.log[node][t] == absent && m.reaches(s, t, node)
 		for u := range m.shapes {
-			next = next && !(m.earlier(s, u, t) && s.txn[u].phase == committing && s.txn[u].participants.has(node) && s.log[node][u] == absent)
+			unsent := m.earlier(s, u, t) && s.txn[u].phase == committing && s.txn[u].participants.has(node) && s.log[node][u] == absent
+			next = next && !unsent
 		}
 		if next {
 			do(t, "logs on node", node, func(n *cluster) { n.log[node][t] = pending; m.decide(n, t) })

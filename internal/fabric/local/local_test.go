@@ -70,7 +70,7 @@ func TestRoundTripIsModelled(t *testing.T) {
 		if e.Poll(); conn.Progress().Completed != 0 {
 			t.Fatal("completed early")
 		}
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		if e.Poll(); conn.Progress().Completed != 1 {
 			t.Fatal("not completed on time")
 		}
