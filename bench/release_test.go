@@ -57,7 +57,9 @@ func largeValues() bench.Workload {
 func runEmulated(t *testing.T, fabric string) {
 	all := []bench.Workload{largeValues()}
 	for _, tc := range workloads {
-		all = append(all, tc.make())
+		if os.Getenv("HDTX_TEST_SLOW") != "1" { // An emulated guest takes milliseconds for each chain.
+			all = append(all, tc.make())
+		}
 	}
 	for _, w := range all {
 		t.Run(w.Spec().Name, func(t *testing.T) {
