@@ -25,7 +25,7 @@ type mutant struct {
 
 const (
 	anomaly     = "not strictly serializable"
-	damage      = anomaly + "|replicas differ|data corrupt"
+	damage      = anomaly + "|replicas differ|data corrupt|table not found"
 	chainDamage = damage + "|damaged on copy|damaged value"
 )
 
