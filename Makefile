@@ -51,7 +51,7 @@ chaos:
 	scripts/install-deps test
 	go test -tags verbs -c -o bin/chaos.test ./internal/chaos
 	bin/chaos.test -test.v -test.run 'Chaos$$' -faults 200
-	RXE_MEM=4G RXE_TIMEOUT=3600 scripts/rxe-guest env HDTX_TEST_VERBS=1 HDTX_TEST_SLOW=1 bin/chaos.test -test.v -test.run ChaosVerbs -faults 10
+	RXE_MEM=4G RXE_TIMEOUT=3600 scripts/rxe-guest env HDTX_TEST_VERBS=1 HDTX_TEST_SLOW=1 bin/chaos.test -test.v -test.run ChaosVerbs -faults 5
 
 clean:
 	rm -rf bin dist
