@@ -6,7 +6,6 @@ import (
 	"flag"
 	"math/rand/v2"
 	"slices"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -47,18 +46,11 @@ func newOutage(b *testing.B) *outage {
 	options.Logger = zap.New(core)
 	o.survivor = o.client(options)
 	o.loaded = must(o.survivor.db.CreateTable(b.Context(), "loaded"))
-	const loaders = 8
-	var loading sync.WaitGroup
-	for first := range uint64(loaders) {
-		loading.Go(func() {
-			loader, value := o.loaded.NewLoader(b.Context()), make([]byte, 16)
-			for n := first; n < *benchKeys; n += loaders {
-				check(loader.Put(loadedKey(n), value))
-			}
-			check(loader.Close())
-		})
+	loader, value := o.loaded.NewLoader(b.Context()), make([]byte, 16)
+	for n := range *benchKeys {
+		check(loader.Put(loadedKey(n), value))
 	}
-	loading.Wait()
+	check(loader.Close())
 	o.other = o.addCompute()
 	return o
 }
@@ -113,6 +105,8 @@ func BenchmarkFailover(b *testing.B) {
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			o.t = b
+			// A memory node's failure waits for the lease of a compute node that failed just before.
+			o.await("dead members are forgotten", func() bool { return len(o.view().Members) == 2 })
 			var times []time.Duration
 			for b.Loop() {
 				o.awaitWhole(len(o.memory))
