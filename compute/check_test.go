@@ -39,8 +39,7 @@ func newExposed(t *testing.T, value []byte) *exposed {
 	t.Cleanup(func() { check(t, e.Close()) })
 	e.table = newTable(t, e.DB, "t")
 	put(t, e.DB, e.table, []byte("k"), value)
-	sound(t, e.DB)
-	settle(e.DB)
+	sound(t, e.DB) // It also waits until every replica has the writes.
 	return e
 }
 
@@ -82,7 +81,6 @@ func TestDamageToOneReplicaIsRepairedAndNeverReturned(t *testing.T) {
 					t.Fatalf("replica %d: check found %q and repaired %q", replica, report.Problems, report.Repaired)
 				}
 				sound(t, e.DB)
-				settle(e.DB)
 			}
 			repairs := e.Stats().Repairs
 			e.log.TakeAll()
@@ -93,8 +91,8 @@ func TestDamageToOneReplicaIsRepairedAndNeverReturned(t *testing.T) {
 				if !bytes.Equal(get(t, e.DB, e.table, []byte("k")), c.value) {
 					t.Fatalf("replica %d: a damaged value was returned", replica)
 				}
-				settle(e.DB)
 				*damaged = good
+				sound(t, e.DB)
 			}
 			if e.Stats().Repairs != repairs+1 || e.log.FilterMessageSnippet("corrupt").Len() != 1 {
 				t.Fatal("reading did not repair the primary and say so")
@@ -106,7 +104,7 @@ func TestDamageToOneReplicaIsRepairedAndNeverReturned(t *testing.T) {
 func TestDamageToEveryReplicaIsAnError(t *testing.T) {
 	e := newExposed(t, []byte(needle))
 	put(t, e.DB, e.table, []byte("other"), nil)
-	settle(e.DB)
+	sound(t, e.DB)
 	for replica := range e.pools {
 		e.object(replica, recordPrefix)[8]++
 	}
@@ -127,7 +125,7 @@ func TestCheckOverwritesNeitherOfTwoIntactReplicas(t *testing.T) {
 		e := newExposed(t, []byte(needle+"1"))
 		old := bytes.Clone(e.object(stale, recordPrefix)[:layout.Granule])
 		put(t, e.DB, e.table, []byte("k"), []byte(needle+"2"))
-		settle(e.DB)
+		sound(t, e.DB)
 		copy(e.object(stale, recordPrefix), old)
 		e.wantProblem(t, "disagree")
 		if !bytes.Contains(e.object(1-stale, recordPrefix)[:layout.Granule], []byte(needle+"2")) {
@@ -140,7 +138,7 @@ func TestCheckFindsALeak(t *testing.T) {
 	e := newExposed(t, []byte(needle))
 	header := bytes.Clone(e.object(0, recordPrefix)[:layout.HeaderSize])
 	check(t, e.Update(background, func(tx *compute.Tx) error { return tx.Delete(e.table, []byte("k")) }))
-	settle(e.DB)
+	sound(t, e.DB)
 	for replica := range e.pools {
 		copy(e.object(replica, recordPrefix), header)
 	}

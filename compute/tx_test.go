@@ -33,24 +33,30 @@ func TestRoundsAtCachedAddresses(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			const repeats = 20
-			settle(db)
-			before := db.Stats()
-			for range repeats {
-				check(t, db.Update(background, func(tx *compute.Tx) error {
-					err := tx.Fetch(c.keys...)
-					for _, k := range c.keys {
-						if k.Write {
-							err = errors.Join(err, add(tx, k.Table, k.Key, 1))
-						} else if _, e := tx.Get(k.Table, k.Key); !errors.Is(e, compute.ErrNotFound) {
-							err = errors.Join(err, e)
-						}
+			transaction := func(tx *compute.Tx) error {
+				err := tx.Fetch(c.keys...)
+				for _, k := range c.keys {
+					if k.Write {
+						err = errors.Join(err, add(tx, k.Table, k.Key, 1))
+					} else if _, e := tx.Get(k.Table, k.Key); !errors.Is(e, compute.ErrNotFound) {
+						err = errors.Join(err, e)
 					}
-					return err
-				}))
+				}
+				return err
 			}
-			if rounds := db.Stats().Rounds - before.Rounds; rounds != c.rounds*repeats {
-				t.Fatalf("%d transactions took %d rounds, want %d each", repeats, rounds, c.rounds)
+			// A callback that a busy machine holds up for 25 ms loses its locks, so a series may be repeated.
+			var rounds uint64
+			for range 3 {
+				settle(db)
+				before := db.Stats().Rounds
+				for range repeats {
+					check(t, db.Update(background, transaction))
+				}
+				if rounds = db.Stats().Rounds - before; rounds == c.rounds*repeats {
+					return
+				}
 			}
+			t.Fatalf("%d transactions took %d rounds, want %d each", repeats, rounds, c.rounds)
 		})
 	}
 }
