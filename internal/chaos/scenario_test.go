@@ -138,11 +138,16 @@ func TestLosingEveryReplicaDuringACommitGivesUnknownOutcome(t *testing.T) {
 			err, values := tx.Fetch(keys...), map[int]bool{}
 			for i := 0; i < len(keys) && err == nil; i++ {
 				value := make([]byte, 1+i*8)
-				old, _ := tx.Get(table, keys[i].Key) // It is absent at first, and any other error fails the Put.
+				old, err := tx.Get(table, keys[i].Key)
+				if err != nil && !errors.Is(err, compute.ErrNotFound) { // It is absent at first.
+					return err
+				}
 				copy(value, old)
 				value[0]++
 				values[int(value[0])] = true
-				err = tx.Put(table, keys[i].Key, value)
+				if err := tx.Put(table, keys[i].Key, value); err != nil {
+					return err
+				}
 			}
 			if err == nil && len(values) > 1 {
 				return fmt.Errorf("a commit was applied in part: %v", values)
