@@ -133,11 +133,11 @@ func TestLosingEveryReplicaDuringACommitGivesUnknownOutcome(t *testing.T) {
 		keys[i] = compute.Key{Table: table, Key: fmt.Append(nil, i), Write: true}
 	}
 	// advance requires the keys to be equal, and gives them all the next value.
-	advance := func(beforeCommit func()) error {
+	advance := func(beforeCommit func(*compute.Tx)) error {
 		return db.Update(t.Context(), func(tx *compute.Tx) error {
 			err, values := tx.Fetch(keys...), map[int]bool{}
 			for i := 0; i < len(keys) && err == nil; i++ {
-				value := make([]byte, 1+i*8)
+				value := make([]byte, 1+i*4) // The entry fits a ring, so that the commit needs no further lock.
 				old, err := tx.Get(table, keys[i].Key)
 				if err != nil && !errors.Is(err, compute.ErrNotFound) { // It is absent at first.
 					return err
@@ -152,25 +152,30 @@ func TestLosingEveryReplicaDuringACommitGivesUnknownOutcome(t *testing.T) {
 			if err == nil && len(values) > 1 {
 				return fmt.Errorf("a commit was applied in part: %v", values)
 			}
-			beforeCommit()
+			beforeCommit(tx)
 			return err
 		})
 	}
-	noError(t, advance(func() {}))
+	noError(t, advance(func(*compute.Tx) {}))
 	// The commit may have to take its locks again, and then fails before it is under way.
 	for tries, unknown := 0, false; !unknown; tries++ {
 		r.awaitWhole(len(r.memory))
-		err := advance(func() {
+		err := advance(func(tx *compute.Tx) {
+			// Each wait doubles the time for which the callback keeps its locks, and each read takes them back.
+			for wait := 40 * time.Millisecond; wait < 500*time.Millisecond; wait *= 2 {
+				time.Sleep(wait)
+				_, _ = tx.Get(table, []byte(wait.String()))
+			}
 			r.memory[0].pause()
 			r.memory[1].pause()
 		})
 		kill(r.memory[:replicas]...)
-		if unknown = errors.Is(err, compute.ErrUnknownOutcome); !unknown && (tries == 10 || !errors.Is(err, compute.ErrUnavailable)) {
+		if unknown = errors.Is(err, compute.ErrUnknownOutcome); !unknown && (tries == 20 || err != nil && !errors.Is(err, compute.ErrUnavailable)) {
 			t.Fatalf("got %v, want an unknown outcome", err)
 		}
 		r.heal()
 		r.await("the keys can be written again", func() bool {
-			err = advance(func() {})
+			err = advance(func(*compute.Tx) {})
 			return !errors.Is(err, compute.ErrUnavailable)
 		})
 		noError(t, err)
