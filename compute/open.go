@@ -36,7 +36,10 @@ func Open(ctx context.Context, options Options) (*DB, error) {
 	if err != nil {
 		return nil, errors.Join(err, site.close())
 	}
-	workers := newPool(settings{workers: options.Workers, cacheBytes: options.CacheSize, noScheduler: options.DisableScheduler, log: options.Logger})
+	workers := newPool(settings{
+		workers: options.Workers, cacheBytes: options.CacheSize, log: options.Logger,
+		noScheduler: options.DisableScheduler || options.Protocol != nil, protocol: options.Protocol,
+	})
 	site.config.Workers = workers
 	if site.Member, err = recovery.Join(ctx, site.config); err != nil {
 		workers.stop()

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/hdtx/hdtx/fcp"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/internal/placement"
@@ -92,6 +93,9 @@ type Options struct {
 	DisableScheduler bool
 	// Release is ReleaseAuto by default. Open fails if a memory node cannot give the one asked for.
 	Release Release
+	// Protocol is for benchmarks: it puts one from bench/baseline in the place of hdtx's own, and turns
+	// the scheduler off. Those have no recovery, so only a throw-away store may have one.
+	Protocol fcp.Protocol
 	// Logger gets epoch changes and failures. Nothing is logged if it is nil.
 	Logger *zap.Logger
 }
@@ -127,6 +131,7 @@ func (o *Options) validate() error {
 		{o.Nodes > 0 && o.Nodes < o.Replicas, fmt.Sprintf("Replicas %d is more than Nodes %d", o.Replicas, o.Nodes)},
 		{o.Workers < 0 || o.Workers > layout.MaxWorkers, fmt.Sprintf("Workers %d is not from 1 to %d", o.Workers, layout.MaxWorkers)},
 		{o.Release != "" && !slices.Contains(offload.Modes, o.Release), fmt.Sprintf("Release %q is not auto, nic, emulated or remote", o.Release)},
+		{o.Protocol != nil && (o.Dir != "" || etcd), "Protocol is only for a throw-away store, with no Dir or Etcd"},
 		{o.CacheSize < 0, "CacheSize is negative"},
 		{o.RTT < 0, "RTT is negative"},
 		{o.FailureTimeout != 0 && o.FailureTimeout < minFailureTimeout, fmt.Sprintf("FailureTimeout is below %v", minFailureTimeout)},

@@ -23,11 +23,12 @@ const (
 
 // pool is a DB's workers. Its exported methods are how the cluster's membership steers them.
 type pool struct {
-	workers []*worker
-	closing atomic.Bool
-	turn    atomic.Uint32
-	calls   sync.Pool // of Update and View
-	barrier func(context.Context) error
+	workers  []*worker
+	closing  atomic.Bool
+	turn     atomic.Uint32
+	calls    sync.Pool // of Update and View
+	barrier  func(context.Context) error
+	protocol fcp.Protocol
 
 	ctx    context.Context // ends when the pool starts to close
 	cancel context.CancelFunc
@@ -38,6 +39,7 @@ type settings struct {
 	workers     int
 	cacheBytes  int64
 	noScheduler bool
+	protocol    fcp.Protocol
 	log         *zap.Logger
 }
 
@@ -48,7 +50,7 @@ func newPool(s settings) *pool {
 	if s.cacheBytes == 0 {
 		s.cacheBytes = defaultCacheBytes
 	}
-	p := &pool{workers: make([]*worker, s.workers)}
+	p := &pool{workers: make([]*worker, s.workers), protocol: s.protocol}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	for i := range p.workers {
 		barrier := func(done func(error)) {
@@ -109,7 +111,9 @@ func (p *pool) Count() int { return len(p.workers) }
 func (p *pool) Resume(attachments []fcp.Attachment, verdicts fcp.Verdicts, failed func(node int, err error)) {
 	for i, w := range p.workers {
 		w.call(func() {
-			w.engine.Resume(attachments[i], verdicts, failed)
+			attachment := attachments[i]
+			attachment.Protocol = p.protocol
+			w.engine.Resume(attachment, verdicts, failed)
 			w.givenUp.Store(false)
 		})
 	}

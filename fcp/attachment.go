@@ -13,6 +13,8 @@ type Attachment struct {
 	Links []Link
 	// Session is random and not zero. It names this attachment's log entries.
 	Session uint64
+	// Protocol is Standard if nil.
+	Protocol Protocol
 }
 
 // Link is a worker's connection to one memory node.

@@ -22,29 +22,40 @@ type claim struct {
 	behind uint32 // the ticket right behind which the objects were read
 }
 
-// claim asks for a lock word on behalf of an object, or of none.
-func (t *Txn) claim(key wordKey, h Handle) {
-	index := int32(t.claimIndex.Find(uint64(key)))
-	fresh := index < 0
-	if fresh {
+// Claim is for a Protocol. It makes the transaction wait for the lock of an object, or with None for that of the
+// overflow log. Claims are numbered from zero, and a fresh one is the first on its word: the protocol must get it granted.
+func (t *Txn) Claim(h Handle) (index int32, fresh bool) {
+	var key wordKey
+	if h == None {
+		key = t.c.overflowKey()
+	} else {
+		o := &t.objects[h]
+		key, o.wantLock, o.reading = o.word(), true, false
+		o.serial++
+	}
+	index = int32(t.claimIndex.Find(uint64(key)))
+	if fresh = index < 0; fresh {
 		index = int32(len(t.claims))
 		t.claimIndex.Add(uint64(key))
 		cl := scratch.Extend(&t.claims)
-		cl.key, cl.first, cl.writes = key, None, false
+		cl.key, cl.first, cl.writes, cl.state = key, None, false, waiting
+		t.unheld++
 	}
 	cl := &t.claims[index]
 	if h != None {
 		o := &t.objects[h]
 		o.claim, o.sibling, cl.first = index, cl.first, h
 	}
-	switch {
-	case fresh:
-		t.unheld++
-		t.c.unheld++
-		t.c.enqueue(t, index)
-	case cl.state == holding && h != None && t.objects[h].size > 0:
+	if cl.state == holding && h != None && t.objects[h].size > 0 {
 		t.post(h)
 	}
+	return index, fresh
+}
+
+// GuardsWrites reports whether a claim's lock must be kept until the transaction's entry is finished.
+func (t *Txn) GuardsWrites(claim int32) bool {
+	cl := &t.claims[claim]
+	return cl.writes || t.entry.Overflow && cl.key == t.c.overflowKey()
 }
 
 // readClaimed reads the claim's objects, or only those with no read in flight.

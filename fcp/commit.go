@@ -40,8 +40,11 @@ func (t *Txn) Free(h Handle) { clear(t.reserve(h, layout.HeaderSize)) }
 
 func (t *Txn) reserve(h Handle, size int) (image layout.Object) {
 	o := &t.objects[h]
-	if !o.wantLock || o.written || t.claims[o.claim].state != holding {
-		panic("fcp: write of an object that is not locked, or is already written")
+	if o.written {
+		panic("fcp: write of an object that is already written")
+	}
+	if !o.wantLock || t.claims[o.claim].state != holding {
+		t.c.protocol.Lock(t, h, Overdue)
 	}
 	o.written, t.claims[o.claim].writes = true, true
 	t.entry.Participants |= o.place.nodes
@@ -51,14 +54,7 @@ func (t *Txn) reserve(h Handle, size int) (image layout.Object) {
 
 // Commit ends a transaction that is not waiting. When it next stops waiting, Err is the outcome.
 // With no writes, it only checks that what was read is consistent.
-func (t *Txn) Commit() {
-	if len(t.body) == 0 {
-		t.validate()
-		return
-	}
-	t.state = preparing
-	t.prepare()
-}
+func (t *Txn) Commit() { t.c.protocol.Commit(t) }
 
 func (o *Object) needsValidation() bool { return o.depended && !o.wantLock }
 
@@ -111,7 +107,7 @@ func (t *Txn) prepare() {
 		switch {
 		case !o.needsValidation():
 		case t.claimIndex.Find(uint64(o.word())) >= 0: // A pin would fail on our own lock.
-			t.lock(Handle(h))
+			c.protocol.Lock(t, Handle(h), Exclusion)
 		default:
 			reads++
 			t.entry.Participants |= o.place.nodes
@@ -124,7 +120,7 @@ func (t *Txn) prepare() {
 			t.end(err)
 			return
 		}
-		t.claim(c.overflowKey(), None)
+		c.protocol.Lock(t, None, Exclusion)
 	}
 	if t.pending+t.unheld > 0 {
 		return
@@ -238,6 +234,9 @@ func (c *Coordinator) advanceCommits() {
 		t.state = executing
 		t.proceed()
 	}
+	for c.installing.Len() > 0 && c.installing.At(0).batch <= c.durable {
+		c.installing.Pop().arrived()
+	}
 }
 
 // decide posts the Finish of an entry that is durable on every participant.
@@ -250,10 +249,7 @@ func (t *Txn) decide() {
 		t.startCopies()
 	} else {
 		for a, image := range e.Writes() {
-			staged := c.stage(image[:(len(image)+7)&^7]) // SoftRoCE can tear the words of an odd-sized Write.
-			for _, to := range c.place(a).copies {
-				c.write(to.link, to.base+uint64(a), staged)
-			}
+			c.install(a, image, c.place(a).copies)
 		}
 	}
 	if c.chains == nil {
@@ -264,6 +260,13 @@ func (t *Txn) decide() {
 	}
 	if !t.failed {
 		t.end(nil)
+	}
+}
+
+func (c *Coordinator) install(a layout.Addr, image []byte, copies []replica) {
+	staged := c.stage(image[:(len(image)+7)&^7]) // SoftRoCE can tear the words of an odd-sized Write.
+	for _, to := range copies {
+		c.write(to.link, to.base+uint64(a), staged)
 	}
 }
 
@@ -284,19 +287,7 @@ func (t *Txn) finish() {
 		t.state = voiding
 		return
 	}
-	// Local successors may have the locks now, since their requests follow the images just posted.
-	for i := range t.claims {
-		cl := &t.claims[i]
-		if w := cl.word; cl.writes {
-			w.unfinished++
-			t.written = append(t.written, w)
-			if w.holder, cl.state = nil, unclaimed; w.hasWaiters() {
-				c.review(w, 0)
-			}
-		} else if !e.Overflow || cl.key != c.overflowKey() {
-			c.withdraw(t, cl)
-		}
-	}
+	t.handedOn = c.protocol.HandOn(t)
 }
 
 // retire lets go of everything once the entry is finished on every participant.
@@ -311,8 +302,8 @@ func (t *Txn) retire() {
 		c.review(w, 0)
 	}
 	t.written, t.unfinished = scratch.Trim(t.written), false
-	if t.failed || e.Overflow {
-		t.dropClaims()
+	if !t.handedOn {
+		c.protocol.Unlock(t)
 	}
 	if t.failed {
 		t.end(ErrConflict)

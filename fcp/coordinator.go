@@ -13,6 +13,7 @@
 package fcp
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"math/bits"
@@ -52,11 +53,12 @@ type Counters struct {
 // Coordinator runs one worker's transactions during one epoch.
 type Coordinator struct {
 	wire
-	config  *placement.Config
-	session uint64
-	hide    uint16
-	places  []place // by partition
-	shift   uint    // log2 of the partition size
+	protocol Protocol
+	config   *placement.Config
+	session  uint64
+	hide     uint16
+	places   []place // by partition
+	shift    uint    // log2 of the partition size
 	// barred has the objects of entries with no verdict: true if even reading is barred.
 	barred map[layout.Addr]bool
 
@@ -70,6 +72,7 @@ type Coordinator struct {
 	committing scratch.Queue[*Txn] // in round 2, in sequence order
 	finishing  scratch.Queue[*Txn] // decided, in sequence order
 	syncing    scratch.Queue[*Txn] // waiting for raw writes to be durable
+	installing scratch.Queue[*Txn] // the same, for another protocol's
 	chains     *chains             // nil unless some node runs release chains
 
 	delayed, spareDelayed []delayed
@@ -101,7 +104,7 @@ func New(a Attachment, counters *Counters, now time.Duration) *Coordinator {
 	c := &Coordinator{
 		wire: newWire(a, counters), config: cfg, session: a.Session, hide: layout.HideMark(cfg.Epoch),
 		places: make([]place, len(cfg.Partitions)), shift: uint(bits.TrailingZeros64(cfg.PartitionSize)),
-		nextDelay: Never,
+		nextDelay: Never, protocol: cmp.Or[Protocol](a.Protocol, &Standard{}),
 	}
 	c.now = now
 	for p, partition := range cfg.Partitions {
@@ -189,6 +192,8 @@ func (c *Coordinator) deliver(e *event, batch uint64) {
 		e.txn.onVersion(e)
 	case chainsCounted:
 		c.onCount(e, batch)
+	case listened:
+		e.txn.tell(e.index, e.value())
 	}
 }
 
@@ -259,7 +264,7 @@ func (c *Coordinator) Abandon(verdicts Verdicts) {
 		verdict := Aborted
 		if t.InDoubt() {
 			verdict = Unknown
-			if verdicts != nil {
+			if verdicts != nil && t.state != installing {
 				verdict = verdicts(c.config.Epoch, c.session, t.entry.Sequence, t.entry.Participants)
 			}
 		}
@@ -277,18 +282,21 @@ func (c *Coordinator) Abandon(verdicts Verdicts) {
 
 // delayed is a poll of a lock word, or a repeated read of an object, that waits for its time.
 type delayed struct {
-	at     time.Duration
-	word   *word
-	txn    *Txn
-	object Handle
-	serial uint32
+	at       time.Duration
+	word     *word
+	txn      *Txn
+	object   Handle
+	serial   uint32
+	listened bool // it is a Pause, and object is its tag
 }
 
 // maxDelay bounds the interval between polls.
 const maxDelay = time.Millisecond
 
-func (c *Coordinator) delay(by time.Duration, d delayed) {
-	d.at = c.now + min(by, maxDelay)
+func (c *Coordinator) delay(by time.Duration, d delayed) { c.delayUntil(c.now+min(by, maxDelay), d) }
+
+func (c *Coordinator) delayUntil(at time.Duration, d delayed) {
+	d.at = at
 	c.delayed = append(c.delayed, d)
 	c.nextDelay = min(c.nextDelay, d.at)
 }
@@ -303,6 +311,8 @@ func (c *Coordinator) runDelayed() {
 			c.nextDelay = min(c.nextDelay, d.at)
 		case d.word != nil:
 			c.look(d.word)
+		case d.listened:
+			d.txn.tell(int32(d.object), 0)
 		default:
 			d.txn.onDelay(d.object, d.serial)
 		}

@@ -71,7 +71,7 @@ func (t *Txn) Read(a layout.Addr, size int, locked bool) Handle {
 	switch {
 	case o.Err != nil:
 	case locked && !o.wantLock:
-		t.lock(h)
+		t.c.protocol.Lock(t, h, Intent)
 	case first && (!o.wantLock || t.claims[o.claim].state == holding):
 		t.post(h)
 	}
@@ -82,10 +82,14 @@ func (t *Txn) Read(a layout.Addr, size int, locked bool) Handle {
 // it first, so it must be one that readers reach only through another object that is written too.
 func (t *Txn) Lock(a layout.Addr) Handle {
 	h, o := t.lookUp(a)
-	if o.Err != nil {
+	switch {
+	case o.Err != nil:
 		t.lockError = o.Err
-	} else if !o.wantLock {
-		t.lock(h)
+	case o.wantLock:
+	case o.size == 0:
+		t.c.protocol.Lock(t, h, Intent)
+	default:
+		t.c.protocol.Lock(t, h, Exclusion)
 	}
 	return h
 }
@@ -125,13 +129,6 @@ func (c *Coordinator) place(a layout.Addr) *place { return &c.places[a>>c.shift]
 
 func (o *Object) word() wordKey { return keyOf(o.place.copies[0].link.node, o.Addr.LockWord()) }
 
-func (t *Txn) lock(h Handle) {
-	o := &t.objects[h]
-	o.wantLock, o.reading = true, false
-	o.serial++
-	t.claim(o.word(), h)
-}
-
 // Depend makes the transaction's outcome rest on the object as it was read: the transaction
 // fails with ErrConflict unless the object is unchanged when it commits.
 func (t *Txn) Depend(h Handle) { t.objects[h].depended = true }
@@ -147,7 +144,7 @@ func (t *Txn) Reread(h Handle) {
 			t.post(h)
 		}
 	case o.rereads >= rereadsBeforeLock:
-		t.lock(h)
+		t.c.protocol.Lock(t, h, Exclusion)
 	case o.rereads == 0:
 		o.rereads++
 		t.post(h)

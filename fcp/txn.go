@@ -18,6 +18,8 @@ const (
 	committing          // round 2
 	voiding
 	syncing
+	awaiting   // a step of another protocol's commit
+	installing // the same, once it has written
 	ended
 )
 
@@ -34,6 +36,9 @@ type Txn struct {
 	written     []*word // words whose tenure lasts until the entry is finished
 	body        []byte
 	positions   []redo.Position // of the entry in each participant's ring
+
+	// Listener belongs to the Protocol.
+	Listener Listener
 }
 
 type txnScalars struct {
@@ -43,11 +48,13 @@ type txnScalars struct {
 	queue lock.Queue
 	slot  int // in c.open
 
-	state     txnState
-	err       error
-	lockError error
-	closed    bool
-	failed    bool // validation did
+	state      txnState
+	err        error
+	lockError  error
+	closed     bool
+	failed     bool // validation did
+	locksReads bool
+	handedOn   bool // no lock is left to give up when the entry is finished
 
 	pending   int // requests and delays whose events name this transaction
 	unheld    int // claims that are not granted
@@ -66,17 +73,24 @@ type txnScalars struct {
 	batch      uint64 // whose durability it waits for
 }
 
-// Begin starts a transaction. The images that it reads are put in arena, but only while it is waiting.
+// Begin starts a patient transaction. The images that it reads are put in arena, but only while it is waiting.
 func (c *Coordinator) Begin(arena *scratch.Arena, priority bool, wake func()) *Txn {
+	return c.BeginAttempt(arena, Attempt{Priority: priority, Patient: true}, wake)
+}
+
+// BeginAttempt is Begin for any attempt.
+func (c *Coordinator) BeginAttempt(arena *scratch.Arena, a Attempt, wake func()) *Txn {
 	t := c.spare.Get()
 	t.txnScalars = txnScalars{}
 	t.c, t.arena, t.wake, t.slot = c, arena, wake, len(c.open)
-	if priority {
-		t.queue = lock.Priority
-	}
 	c.open = append(c.open, t)
+	policy := c.protocol.Begin(t, a)
+	t.queue, t.locksReads = policy.queue(), policy.LocksReads
 	return t
 }
+
+// LocksReads reports whether the caller should ask for the lock of what it only reads.
+func (t *Txn) LocksReads() bool { return t.locksReads }
 
 // Waiting reports whether the transaction waits for something. If so, its wake function will be called.
 func (t *Txn) Waiting() bool {
@@ -87,7 +101,9 @@ func (t *Txn) Waiting() bool {
 func (t *Txn) Err() error { return t.err }
 
 // InDoubt reports whether the transaction has an entry in the logs and no outcome yet.
-func (t *Txn) InDoubt() bool { return t.state == committing || t.state == voiding }
+func (t *Txn) InDoubt() bool {
+	return t.state == committing || t.state == voiding || t.state == installing
+}
 
 // MayCommit reports whether the transaction's entry has taken effect, or may yet.
 func (t *Txn) MayCommit() bool {
@@ -114,18 +130,10 @@ func (t *Txn) Close() {
 		}
 		t.state = ended
 		if !t.unfinished {
-			t.dropClaims()
+			t.c.protocol.Unlock(t)
 		}
 		t.recycle()
 	}
-}
-
-func (t *Txn) dropClaims() {
-	for i := range t.claims {
-		t.c.withdraw(t, &t.claims[i])
-	}
-	t.c.unheld -= t.unheld
-	t.unheld = 0
 }
 
 // recycle frees the transaction if nothing refers to it any more.
@@ -190,5 +198,10 @@ func (t *Txn) proceed() {
 		t.end(nil)
 	case t.state == committing:
 		t.judgePins()
+	case t.state == awaiting, t.state == installing:
+		t.Listener.Next()
+		if t.state == ended {
+			t.recycle()
+		}
 	}
 }

@@ -96,6 +96,7 @@ const (
 	wordSeen
 	pinSeen
 	chainsCounted
+	listened
 )
 
 // event says what to do with a request's result once its batch has landed.
@@ -197,6 +198,14 @@ func (w *wire) read(l *link, remote uint64, n int) []byte {
 func (w *wire) fetchAdd(l *link, remote, addend uint64) []byte {
 	at := w.alloc(8)
 	w.add(l, fabric.FetchAdd, remote, at, 8).Operand = addend
+	w.counters.Atomics++
+	return w.block.bytes[at : at+8]
+}
+
+func (w *wire) compareSwap(l *link, remote, expected, swap uint64) []byte {
+	at := w.alloc(8)
+	r := w.add(l, fabric.CompareSwap, remote, at, 8)
+	r.Operand, r.Swap = expected, swap
 	w.counters.Atomics++
 	return w.block.bytes[at : at+8]
 }

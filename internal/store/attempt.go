@@ -19,9 +19,6 @@ const (
 	finished
 )
 
-// failuresBeforePriority is when a transaction that keeps failing joins the priority queues.
-const failuresBeforePriority = 3
-
 // Begin starts a transaction in a Txn that is new or has ended.
 func (t *Txn) Begin(s *Store, options Options, wake func()) {
 	t.txnScalars = txnScalars{}
@@ -91,10 +88,10 @@ func (t *Txn) Rounds() int {
 func (t *Txn) Deciding() bool { return t.phase == deciding && t.x.MayCommit() }
 
 // locksReads reports whether the transaction has failed often enough to lock what it only reads.
-func (t *Txn) locksReads() bool { return t.failures > 1 || t.failures == 1 && !t.ReadOnly }
+func (t *Txn) locksReads() bool { return t.x.LocksReads() }
 
 func (t *Txn) beginAttempt() {
-	t.x = t.s.c.Begin(&t.arena, t.Priority || t.failures >= failuresBeforePriority, t.wake)
+	t.x = t.s.c.BeginAttempt(&t.arena, fcp.Attempt{Priority: t.Priority, ReadOnly: t.ReadOnly, Failures: t.failures}, t.wake)
 	t.generation, t.fetched = t.s.generation, 0
 }
 
