@@ -39,6 +39,7 @@ type Report struct {
 
 // Store describes what was measured. The caller of [Run] fills in what it knows.
 type Store struct {
+	Protocol   string `json:"protocol,omitempty"`
 	Fabric     string `json:"fabric"`
 	Durability string `json:"durability,omitempty"`
 	Replicas   int    `json:"replicas,omitempty"`
@@ -62,6 +63,7 @@ type Latency struct {
 	P50  float64 `json:"p50"`
 	P99  float64 `json:"p99"`
 	P999 float64 `json:"p999"`
+	Max  float64 `json:"max"`
 }
 
 // PerCommit holds the rounds that commits waited for, and all that the process sent and allocated, divided by commits.
@@ -100,7 +102,7 @@ func (f *figures) rates(seconds float64) Rates {
 		RollbacksPerSec:  ratio(f.outcomes[rolledBack], seconds),
 		RetriesPerCommit: ratio(f.retries, commits),
 		UnknownOutcomes:  f.outcomes[unknown],
-		Latency:          Latency{ratio(f.totalLatency, commits) / 1e3, percentile(50), percentile(99), percentile(99.9)},
+		Latency:          Latency{ratio(f.totalLatency, commits) / 1e3, percentile(50), percentile(99), percentile(99.9), float64(f.latency.Max()) / 1e3},
 	}
 }
 
@@ -187,7 +189,7 @@ func (r *Report) WriteText(to io.Writer) error {
 func whole(n float64) string { return humanize.Comma(int64(n + 0.5)) }
 
 func (l Latency) describe() string {
-	return fmt.Sprintf("mean %.1f µs, p50 %.1f, p99 %.1f, p99.9 %.1f", l.Mean, l.P50, l.P99, l.P999)
+	return fmt.Sprintf("mean %.1f µs, p50 %.1f, p99 %.1f, p99.9 %.1f, max %.1f", l.Mean, l.P50, l.P99, l.P999, l.Max)
 }
 
 func (s Store) describe() string {
@@ -200,6 +202,9 @@ func (s Store) describe() string {
 	}
 	if s.Workers > 0 {
 		text += fmt.Sprintf(", workers %d", s.Workers)
+	}
+	if s.Protocol != "" {
+		text += ", protocol " + s.Protocol
 	}
 	return text
 }

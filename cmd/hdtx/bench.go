@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"runtime/pprof"
 	"time"
@@ -15,7 +16,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hdtx/hdtx/bench"
+	"github.com/hdtx/hdtx/bench/baseline"
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/layout"
 )
 
@@ -31,6 +34,7 @@ type benchFlags struct {
 	store      *storeFlags
 	config     bench.Config
 	fabric     string
+	protocol   string
 	nodeCPUs   cpuList
 	json       bool
 	cpuProfile string
@@ -57,6 +61,7 @@ Without --etcd, bench starts memory nodes of its own and throws them away afterw
 	flags.Lookup("replicas").Usage = fmt.Sprintf("copies of each record, without --etcd (default %d)", benchReplicas)
 	flags.Lookup("durability").Usage = "what a commit survives (default: memory, or the store's own with --dir or --etcd)"
 	choiceFlag(flags, &f.fabric, "fabric", "", "how memory nodes are reached (default: local, or the cluster's)", "local", "tcp", "verbs")
+	choiceFlag(flags, &f.protocol, "protocol", baseline.Product, "hdtx's own, or a baseline to compare it with", baseline.Names...)
 	durationFlag(flags, &f.store.set.RTT, "rtt", 0, "modelled round trip of the local fabric")
 	flags.Var(&f.nodeCPUs, "node-cpus", "CPUs for the memory nodes that bench starts for tcp and verbs, such as 0 or 2-3,6")
 	rangeFlag(flags, &f.config.Clients, "clients", 0, 1, maxClients, "concurrent transactions in all (default: 32 a worker, or 8 for tpcc)")
@@ -143,8 +148,13 @@ func (f *benchFlags) run(cmd *cobra.Command, log *zap.Logger, workload bench.Wor
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, db.Close()) }()
+	if options.Dir != "" {
+		if store, err = describeDir(ctx, &options); err != nil {
+			return nil, err
+		}
+	}
 	if report, err = bench.Run(ctx, db, workload, f.config); report != nil {
-		report.Store = store
+		report.Store, report.Protocol = store, f.protocol
 	}
 	return report, err
 }
@@ -159,6 +169,10 @@ func (f *benchFlags) options(log *zap.Logger, spec bench.Spec) (compute.Options,
 	switch {
 	case o.RTT != 0 && (!own || f.startsChildren()):
 		return *o, usageErrorf("--rtt is only for the local fabric")
+	case f.protocol != baseline.Product && (!own || o.Dir != ""):
+		return *o, usageErrorf("--protocol %s has no recovery, so it cannot be used with --dir or --etcd", f.protocol)
+	case o.Size != 0 && o.Size < layout.MinData:
+		return *o, usageErrorf("--size must be at least %d MiB", layout.MinData>>20)
 	case len(f.nodeCPUs) > 0 && !f.startsChildren():
 		return *o, usageErrorf("--node-cpus needs --fabric tcp or verbs, without --etcd")
 	case o.Dir != "" && f.startsChildren():
@@ -181,7 +195,11 @@ func (f *benchFlags) options(log *zap.Logger, spec bench.Spec) (compute.Options,
 		o.Size = max(size*int64(o.Replicas)/int64(o.Nodes), layout.MinData)
 	}
 	options, err := f.store.options(log)
+	if err != nil {
+		return options, err
+	}
 	options.Durability = durability
+	options.Protocol, err = baseline.New(f.protocol)
 	return options, err
 }
 
@@ -200,11 +218,28 @@ func (f *benchFlags) describe(ctx context.Context, o *compute.Options) (store be
 	if f.fabric != "" && f.fabric != state.Fabric {
 		return store, usageErrorf("--fabric is %s, but the cluster's is %s", f.fabric, state.Fabric)
 	}
-	store = bench.Store{Fabric: state.Fabric, Durability: string(state.Durability), Replicas: state.Config.Replicas, Workers: o.Workers}
+	return describeState(state, o.Workers), nil
+}
+
+// describeDir is describe for an embedded store that is open, whose own settings count.
+func describeDir(ctx context.Context, o *compute.Options) (bench.Store, error) {
+	file, err := cluster.OpenFile(filepath.Join(o.Dir, cluster.StateFile))
+	if err != nil {
+		return bench.Store{}, err
+	}
+	view, err := file.View(ctx)
+	if err = errors.Join(err, file.Close()); err != nil {
+		return bench.Store{}, err
+	}
+	return describeState(view.State, o.Workers), nil
+}
+
+func describeState(state *cluster.State, workers int) bench.Store {
+	store := bench.Store{Fabric: state.Fabric, Durability: string(state.Durability), Replicas: state.Config.Replicas, Workers: workers}
 	for _, node := range state.Config.Nodes {
 		if node.ID != "" {
 			store.Nodes++
 		}
 	}
-	return store, nil
+	return store
 }
