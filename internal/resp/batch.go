@@ -20,8 +20,7 @@ type batch struct {
 	calls []call
 	size  int
 
-	job      compute.Job
-	done     chan error
+	job      gatedJob
 	table    *compute.Table
 	running  []call
 	exec     bool     // running is the body of an EXEC
@@ -75,8 +74,7 @@ func (s *session) transact(calls []call, exec bool) error {
 	err := space.WithTable(s.ctx, func(table *compute.Table) error {
 		b.table = table
 		s.declareKeys()
-		s.server.db.Submit(s.ctx, &b.job)
-		return <-b.done
+		return s.server.gate.run(s.ctx, s.server.db, &b.job)
 	})
 	b.exec = false
 	if err != nil {
@@ -98,7 +96,7 @@ func (s *session) declareKeys() {
 		writes = writes || c.is(write)
 	}
 	if b.exec {
-		for _, watch := range s.multi.watches {
+		for _, watch := range s.multi.watches.byKey {
 			keys = append(keys, compute.Key{Table: b.table, Key: watch.Key})
 		}
 	}

@@ -3,22 +3,17 @@ package resp
 import (
 	"strings"
 
-	"github.com/hdtx/hdtx/internal/resp/keyspace"
 	"github.com/hdtx/hdtx/internal/resp/wire"
 )
 
-const (
-	maxQueuedCalls = 100_000
-	maxWatches     = 10_000
-)
+const maxQueuedCalls = 100_000
 
 // multi is the state of MULTI and WATCH.
 type multi struct {
 	open    bool
 	refused bool // a command could not be queued
-	blind   bool // a WATCH failed, so EXEC cannot tell that nothing changed
 	queue   queue
-	watches map[string]*keyspace.Watch
+	watches watches
 }
 
 // queue holds copies of the commands of an open transaction.
@@ -50,10 +45,8 @@ func (m *multi) reset() {
 	q := &m.queue
 	q.calls, q.args, q.text = q.calls[:0], q.args[:0], q.text[:0]
 	m.open, m.refused = false, false
-	m.unwatch()
+	m.watches.reset()
 }
-
-func (m *multi) unwatch() { m.watches, m.blind = nil, false }
 
 func (s *session) enqueue(c call) {
 	if s.multi.refused || s.multi.queue.add(c) {
@@ -73,15 +66,6 @@ func (s *session) refuse(cmd *command, reason replyError) {
 	}
 	s.multi.refused = s.multi.open
 	s.out.Error(string(reason))
-}
-
-func (s *session) watchesChanged() (bool, error) {
-	for _, watch := range s.multi.watches {
-		if changed, err := s.keys.Changed(watch); changed || err != nil {
-			return changed, err
-		}
-	}
-	return s.multi.blind, nil
 }
 
 func (s *session) begin([][]byte) error {
@@ -108,38 +92,5 @@ func (s *session) discard([][]byte) error {
 		return replyError("ERR DISCARD without MULTI")
 	}
 	s.multi.reset()
-	return s.ok()
-}
-
-func (s *session) watch(args [][]byte) error {
-	m := &s.multi
-	if m.open {
-		return replyError("ERR WATCH inside MULTI is not allowed")
-	}
-	if len(m.watches)+len(args[1:]) > maxWatches {
-		m.blind = true
-		return errorf("a connection may watch %d keys", maxWatches)
-	}
-	watches, err := s.server.space.Watch(s.ctx, args[1:])
-	if err != nil {
-		m.blind = true
-		return err
-	}
-	if m.watches == nil {
-		m.watches = map[string]*keyspace.Watch{}
-	}
-	for i := range watches {
-		if key := watches[i].Key; m.watches[string(key)] == nil {
-			m.watches[string(key)] = &watches[i]
-		}
-	}
-	return s.ok()
-}
-
-func (s *session) unwatch([][]byte) error {
-	// Inside EXEC, another attempt may still need the watches.
-	if !s.batch.exec {
-		s.multi.unwatch()
-	}
 	return s.ok()
 }

@@ -1,7 +1,8 @@
 // Package resp serves the Redis protocol on top of package compute.
 //
 // Each connection has a goroutine. It gathers the commands that have arrived into one job, whose
-// replies are built in a buffer and leave only once the job has committed.
+// replies are built in a buffer and leave only once the job has committed. The jobs of connections
+// that are ready at once reach the workers together, through a gate.
 package resp
 
 import (
@@ -56,6 +57,7 @@ type Server struct {
 
 	db    *compute.DB
 	space *keyspace.Space
+	gate  gate
 
 	stopping atomic.Bool
 	accepted atomic.Int64

@@ -11,7 +11,6 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/hdtx/hdtx/compute"
 	"github.com/hdtx/hdtx/internal/resp/keyspace"
 	"github.com/hdtx/hdtx/internal/resp/wire"
 )
@@ -53,8 +52,7 @@ type client struct {
 
 func newSession(ctx context.Context, server *Server, sock *socket, id int64) *session {
 	s := &session{ctx: ctx, server: server, sock: sock, stream: sock, id: id}
-	s.batch.done = make(chan error, 1)
-	s.batch.job = compute.Job{Run: s.attempt, Done: func(err error) { s.batch.done <- err }}
+	s.batch.job.init(s.attempt)
 	s.setAuthenticated(server.config.Password == "")
 	return s
 }
@@ -119,7 +117,7 @@ func (s *session) readPlain() error {
 	return s.sock.raw.Read(func(fd uintptr) (done bool) {
 		for {
 			space := s.in.Space()
-			n, errno := transfer(unix.SYS_READ, fd, space)
+			n, errno := transfer(unix.SYS_RECVFROM, fd, space)
 			switch {
 			case errno == unix.EINTR:
 				continue

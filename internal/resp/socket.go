@@ -48,7 +48,7 @@ func newSocket(conn *net.TCPConn) (*socket, error) {
 	s.drained.L = &s.mu
 	s.sendNow = func(fd uintptr) bool {
 		// A failure leaves the bytes to the backlog, whose write reports it.
-		if n, errno := transfer(unix.SYS_WRITE, fd, s.unsent); errno == 0 {
+		if n, errno := transfer(unix.SYS_SENDTO, fd, s.unsent); errno == 0 {
 			s.unsent = s.unsent[n:]
 		}
 		return true
@@ -56,9 +56,10 @@ func newSocket(conn *net.TCPConn) (*socket, error) {
 	return s, nil
 }
 
-// transfer reads or writes a non-blocking socket. The call cannot sleep, so the scheduler need not hear of it.
+// transfer calls recvfrom or sendto, which skip the checks that read and write make on files.
+// The socket is non-blocking, so the scheduler need not hear of the call.
 func transfer(call, fd uintptr, b []byte) (int, syscall.Errno) {
-	n, _, errno := unix.RawSyscall(call, fd, uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)))
+	n, _, errno := unix.RawSyscall6(call, fd, uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), unix.MSG_NOSIGNAL, 0, 0)
 	return int(n), errno
 }
 

@@ -55,7 +55,7 @@ func (t *Tx) Hash(e *Entry) *HashValue {
 	fields, wellFormed := countPairs(e.Value)
 	h.head = head{fields: fields, size: uint64(len(e.Value)), pages: 1}
 	if !wellFormed {
-		h.err = ErrForeign
+		h.fields, h.err = 0, ErrForeign
 	}
 	return h
 }

@@ -86,23 +86,40 @@ func cutPair(page []byte) (field, value, rest []byte) {
 	return field, value, rest
 }
 
+// skipItem returns where the item that starts at an offset ends, which is past the page if it is malformed.
+// Every command walks a page, so short items take a short cut.
+func skipItem(page []byte, at int) int {
+	if page[at] < 0x80 {
+		return at + 1 + int(page[at])
+	}
+	return skipLongItem(page, at)
+}
+
+func skipLongItem(page []byte, at int) int {
+	if _, rest, ok := cutItem(page[at:]); ok {
+		return len(page) - len(rest)
+	}
+	return len(page) + 1
+}
+
 func countPairs(page []byte) (pairs uint64, wellFormed bool) {
 	var items uint64
-	for ; len(page) > 0; items++ {
-		if _, page, wellFormed = cutItem(page); !wellFormed {
-			return 0, false
-		}
+	at := 0
+	for ; at < len(page); items++ {
+		at = skipItem(page, at)
 	}
-	return items / 2, items%2 == 0
+	return items / 2, at == len(page) && items%2 == 0
 }
 
 // findPair returns a field's value, and where the pair lies. For a missing field, from and to are the page's end.
 func findPair(page, field []byte) (value []byte, from, to int) {
-	for rest := page; len(rest) > 0; {
-		from = len(page) - len(rest)
-		var name []byte
-		if name, value, rest = cutPair(rest); string(name) == string(field) {
-			return value, from, len(page) - len(rest)
+	for ; from < len(page); from = to {
+		middle := skipItem(page, from)
+		to = skipItem(page, middle)
+		if middle-from > len(field) && (len(field) == 0 || page[middle-1] == field[len(field)-1]) {
+			if name, value, _ := cutPair(page[from:]); string(name) == string(field) {
+				return value, from, to
+			}
 		}
 	}
 	return nil, len(page), len(page)

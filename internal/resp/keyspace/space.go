@@ -1,6 +1,7 @@
 package keyspace
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -79,7 +80,7 @@ func (s *Space) Flush(ctx context.Context) error {
 func (s *Space) Committed(t *Tx) {
 	for _, key := range t.litter {
 		select {
-		case s.litter <- key:
+		case s.litter <- bytes.Clone(key):
 		default:
 		}
 	}

@@ -35,7 +35,7 @@ type Tx struct {
 	table  *compute.Table
 	record []byte
 	hash   HashValue
-	litter [][]byte // keys of records for the sweeper
+	litter [][]byte // keys of records for the sweeper, which last until Committed
 }
 
 // Begin starts an attempt.
@@ -143,7 +143,11 @@ func (t *Tx) put(key []byte, tag byte, deadline int64, body []byte) error {
 }
 
 // disown leaves the pages of a hash to the sweeper, so that deleting it costs the same at any size.
+// The record itself is about to be replaced or deleted, so the sweeper need not hear that it had expired.
 func (t *Tx) disown(e *Entry) error {
+	if last := len(t.litter) - 1; last >= 0 && bytes.Equal(t.litter[last], e.key) {
+		t.litter = t.litter[:last]
+	}
 	if e.head == nil {
 		return nil
 	}
@@ -154,6 +158,6 @@ func (t *Tx) disown(e *Entry) error {
 
 func (t *Tx) report(key []byte) {
 	if len(t.litter) < maxLitter {
-		t.litter = append(t.litter, bytes.Clone(key))
+		t.litter = append(t.litter, key)
 	}
 }

@@ -1,10 +1,6 @@
 package keyspace
 
-import (
-	"context"
-
-	"github.com/hdtx/hdtx/compute"
-)
+import "github.com/hdtx/hdtx/compute"
 
 // Watch is the state of a key at some moment.
 type Watch struct {
@@ -16,42 +12,16 @@ type Watch struct {
 	deadline int64
 }
 
-// Watch notes the state of some keys.
-func (s *Space) Watch(ctx context.Context, keys [][]byte) ([]Watch, error) {
-	watches := make([]Watch, len(keys))
-	declared := make([]compute.Key, len(keys))
-	// Freeing a key that had already expired is no change. So free such keys first, and look again.
-	for again := true; again; {
-		err := s.update(ctx, func(t *Tx) error {
-			again = false
-			for i, key := range keys {
-				declared[i] = compute.Key{Table: t.table, Key: RecordKey(key)}
-			}
-			if err := t.tx.Fetch(declared...); err != nil {
-				return err
-			}
-			for i, key := range keys {
-				e, err := t.Load(key)
-				if err != nil {
-					return err
-				}
-				watches[i] = Watch{Key: append([]byte{}, e.key...), table: t.table, deadline: e.Deadline}
-				if e.expired {
-					again, err = true, t.Delete(&e)
-				} else {
-					watches[i].version, err = t.tx.Version(t.table, e.key)
-				}
-				if err != nil {
-					return err
-				}
-			}
-			return nil
-		})
-		if err != nil {
-			return nil, err
-		}
+// Watch notes the state of a key. It reports false if the key has expired and its record is still there.
+// Freeing that record would look like a change, so the caller must first delete the key, in another transaction.
+func (t *Tx) Watch(key []byte) (w Watch, ok bool, err error) {
+	e, err := t.Load(key)
+	if err != nil || e.expired {
+		return w, false, err
 	}
-	return watches, nil
+	w = Watch{Key: append([]byte{}, e.key...), table: t.table, deadline: e.Deadline}
+	w.version, err = t.tx.Version(t.table, e.key)
+	return w, true, err
 }
 
 // Changed reports whether the key has been written, deleted or flushed, or has expired.
