@@ -130,11 +130,39 @@ func (b testBed) testTwoProcesses(t *testing.T) {
 	b.bench(t, "smallbank", flags...).report(t)
 }
 
+func (b testBed) testBaselines(t *testing.T) {
+	for _, protocol := range []string{"ford", "farm", "cas"} {
+		report := b.bench(t, "smallbank", "--size", b.size(), "--workers=2", "--protocol", protocol).report(t)
+		if report.Protocol != protocol || report.Latency.Max < report.Latency.P999 {
+			t.Errorf("report %+v", report)
+		}
+	}
+}
+
+func TestBenchBaselinesTCP(t *testing.T)   { tcpBed().testBaselines(t) }
+func TestBenchBaselinesVerbs(t *testing.T) { verbsBed(t).testBaselines(t) }
+
 func TestBenchLocal(t *testing.T)             { newBed("local", "").testOwnNodes(t) }
 func TestBenchTCP(t *testing.T)               { tcpBed().testOwnNodes(t) }
 func TestBenchVerbs(t *testing.T)             { verbsBed(t).testOwnNodes(t) }
 func TestBenchTwoProcessesTCP(t *testing.T)   { tcpBed().testTwoProcesses(t) }
 func TestBenchTwoProcessesVerbs(t *testing.T) { verbsBed(t).testTwoProcesses(t) }
+
+func TestBenchRefusesWhatCannotWork(t *testing.T) {
+	expectRun(t, exitUsage, "--size must be at least 4 MiB", "bench", "smallbank", "--size=1")
+	expectRun(t, exitUsage, "--size must be at least 4 MiB", "bench", "smallbank", "--size=1", "--fabric=tcp")
+	expectRun(t, exitUsage, "no recovery", "bench", "smallbank", "--protocol=ford", "--dir", t.TempDir())
+}
+
+func TestBenchDescribesAStoreInADirectory(t *testing.T) {
+	args := []string{"bench", "smallbank", "--dir", filepath.Join(t.TempDir(), "store"), "--scale=10", "--duration=0"}
+	for _, creating := range [][]string{{"--replicas=2"}, nil} {
+		const want = "fabric local, durability disk, replicas 2, memory nodes 2"
+		if code, stdout, stderr := runHere(t, append(args, creating...)...); code != exitOK || !strings.Contains(stdout, want) {
+			t.Fatalf("exit code %d\n%s%s", code, stdout, stderr)
+		}
+	}
+}
 
 func TestAFailedCheckFailsTheCommand(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "store")
