@@ -29,6 +29,9 @@ func (j *gatedJob) init(run func(*compute.Tx) error) {
 	j.Run, j.Done = run, func(err error) { j.done <- err }
 }
 
+// release forgets the last keys, which would keep their request's buffer alive.
+func (j *gatedJob) release() { j.Job = compute.Job{Run: j.Run, Done: j.Done} }
+
 // run returns the job's outcome. All callers must give the same ctx and db.
 func (g *gate) run(ctx context.Context, db *compute.DB, job *gatedJob) error {
 	if g.join(job) {

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
@@ -252,5 +253,25 @@ func TestCommandsDoNotAllocate(t *testing.T) {
 	// The count is of the whole process, so it allows for the store's background work.
 	if allocations >= commands/20 {
 		t.Fatalf("%v allocations for %d commands", allocations, commands)
+	}
+}
+
+func TestLargeRequestLeavesNoBuffers(t *testing.T) {
+	const size = 24 << 20
+	liveHeap := func() uint64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return stats.HeapAlloc
+	}
+	c := dial(t, startServer(t, Config{}).address)
+	for name, meanwhile := range map[string]func(){"idle": func() {}, "busy": func() { c.check("ping", "+PONG") }} {
+		before := liveHeap()
+		c.write(encode([]string{"hget", "k", strings.Repeat("f", size)}))
+		c.expect("$(nil)")
+		eventually(t, "the buffers are freed while the connection is "+name, func() bool {
+			meanwhile()
+			return liveHeap() < before+size/2
+		})
 	}
 }

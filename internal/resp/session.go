@@ -19,6 +19,8 @@ const (
 	handshakeTimeout = 10 * time.Second
 	// idleTimeout is how long a quiet connection keeps its buffers.
 	idleTimeout = time.Second
+	// busyPeriods is for how many of those a busy one does, lest it keep for ever what its largest request needed.
+	busyPeriods = 3
 	// flushSize is the size of replies at which they are sent, though more commands are waiting.
 	flushSize = 256 << 10
 )
@@ -85,12 +87,14 @@ func (s *session) serve(full bool) {
 		s.flush()
 		return
 	}
-	for s.active = true; !s.closing; {
+	s.active = true
+	for period := 1; !s.closing; period++ {
 		var deadline time.Time
-		if s.asleep = !s.active; s.asleep {
-			s.release()
-		} else {
+		if s.asleep = !s.active; !s.asleep {
 			deadline = time.Now().Add(idleTimeout)
+		}
+		if s.asleep || period%busyPeriods == 0 {
+			s.release()
 		}
 		s.active = false
 		if !s.setReadDeadline(deadline) {
@@ -195,12 +199,13 @@ func (s *session) flush() {
 	s.out.Truncate(0)
 }
 
-// release frees the buffers of an idle connection.
+// release frees the buffers of a connection that is between requests.
 func (s *session) release() {
 	s.in.Release()
 	s.out.Release()
 	s.keys, s.scratch = keyspace.Tx{}, nil
-	s.batch.args, s.batch.calls, s.batch.running, s.batch.job.Keys = nil, nil, nil, nil
+	s.batch.args, s.batch.calls, s.batch.running = nil, nil, nil
+	s.batch.job.release()
 	if !s.multi.open {
 		s.multi.queue = queue{}
 	}
