@@ -3,7 +3,11 @@ package compute_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -218,6 +222,94 @@ func TestAStaleReplicaIsNeverServed(t *testing.T) {
 	load.awaitProgress()
 	c.awaitWhole(0, 1)
 	load.audit(db)
+}
+
+// snapshot copies a running node's directory, as a volume snapshot would.
+func snapshot(t *testing.T, dir string) string {
+	copied := filepath.Join(t.TempDir(), "snapshot")
+	if output, err := exec.CommandContext(t.Context(), "cp", "-a", "--sparse=always", dir, copied).CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	return copied
+}
+
+// countTo raises some counters, and fails unless each then has the given value.
+func countTo(t *testing.T, db *compute.DB, want int64) {
+	t.Helper()
+	table, err := db.CreateTableIfNotExists(t.Context(), "counters")
+	noError(t, err)
+	for key := range 20 {
+		noError(t, db.Update(t.Context(), func(tx *compute.Tx) error {
+			got, err := addTo(tx, table, strconv.Itoa(key), 1)
+			if err == nil && got != want {
+				err = fmt.Errorf("counter %d is at %d, want %d", key, got, want)
+			}
+			return err
+		}))
+	}
+}
+
+func replace(t *testing.T, dir, with string) {
+	noError(t, errors.Join(os.RemoveAll(dir), os.Rename(with, dir)))
+}
+
+func TestASnapshotOfTheSameEpochIsNeverServed(t *testing.T) {
+	for _, killed := range []bool{false, true} {
+		for _, node := range []string{"node0", "node1"} {
+			t.Run(fmt.Sprint(node, ", killed ", killed), func(t *testing.T) {
+				// No tally is raised within this timeout, so after a kill the rings are the only evidence.
+				options := compute.Options{Dir: t.TempDir(), Size: smallPool, Replicas: 2, FailureTimeout: time.Hour}
+				db := openDB(t, options)
+				countTo(t, db, 1)
+				old := snapshot(t, filepath.Join(options.Dir, node))
+				countTo(t, db, 2)
+				if killed {
+					options.Dir = snapshot(t, options.Dir)
+				}
+				noError(t, db.Close())
+				replace(t, filepath.Join(options.Dir, node), old)
+				options.FailureTimeout = 100 * time.Millisecond
+				db = openDB(t, options)
+				countTo(t, db, 3)
+				waitUntil(t, "a rebuild", func() bool {
+					state, err := cluster.OpenFile(filepath.Join(options.Dir, cluster.StateFile))
+					noError(t, err)
+					view, err := state.View(t.Context())
+					noError(t, err)
+					return view.State.Active && view.State.Config.Health() == placement.Health{}
+				})
+				noError(t, errors.Join(db.Close(), os.RemoveAll(filepath.Join(options.Dir, map[string]string{"node0": "node1", "node1": "node0"}[node]))))
+				countTo(t, openDB(t, options), 4)
+			})
+		}
+	}
+}
+
+func TestASnapshotOfTheOnlyReplicaIsRefused(t *testing.T) {
+	options := compute.Options{Dir: t.TempDir(), Size: smallPool, FailureTimeout: 50 * time.Millisecond}
+	db, node := openDB(t, options), filepath.Join(options.Dir, "node0")
+	countTo(t, db, 1)
+	old := snapshot(t, node)
+	countTo(t, db, 2)
+	noError(t, db.Close())
+	replace(t, node, old)
+	expectRefusal(t, options, "old copy")
+}
+
+func TestACloneDoesNotTakeThePlaceOfALiveNode(t *testing.T) {
+	c := newTCPCluster(t, 1, 1)
+	original := c.nodes[0]
+	t.Cleanup(original.Kill)
+	db := c.open()
+	countTo(t, db, 1)
+	c.dirs[0] = snapshot(t, c.dirs[0])
+	countTo(t, db, 2)
+	c.start(0)
+	countTo(t, c.open(), 3)
+	countTo(t, db, 4)
+	if addr := c.state().Config.Nodes[0].Addr; addr != original.Addr() {
+		t.Errorf("the node moved from %s to %s", original.Addr(), addr)
+	}
 }
 
 func TestNothingIsLostWhileEtcdIsDown(t *testing.T) {

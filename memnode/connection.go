@@ -26,6 +26,8 @@ type connection struct {
 	rings        []int // attached in the current epoch
 	sessions     []*session
 	unusedTokens int
+
+	member, enrolledAs string
 }
 
 // Connect returns a new control connection, in this process.
@@ -130,7 +132,7 @@ func (n *Node) fence(epoch uint64) error {
 		if err := n.storage.zero(n.storage.geometry.LockTable()); err != nil {
 			return err
 		}
-		return n.storage.setEpoch(epoch)
+		return n.storage.setEpoch(epoch, control.Tally{})
 	})
 	if err != nil {
 		return err
@@ -139,7 +141,8 @@ func (n *Node) fence(epoch uint64) error {
 	n.logger.Info("fenced", zap.Uint64("epoch", epoch))
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.epoch, n.dirty = epoch, false
+	n.epoch, n.dirty, n.restarted, n.tally = epoch, false, false, control.Tally{}
+	n.roster.Since = cmp.Or(n.roster.Since, epoch)
 	for _, c := range n.connections {
 		c.rings = nil
 	}
@@ -187,6 +190,9 @@ func (c *connection) grant(workers int) ([]control.Grant, error) {
 			return nil, fmt.Errorf("make a token: %w", err)
 		}
 	}
+	if workers > 0 && len(c.rings) == 0 {
+		n.enrol(c)
+	}
 	for i, slot := range free[:workers] {
 		grants[i].Ring = slot
 		n.rings[slot] = ring{inUse: true, epoch: n.epoch}
@@ -205,6 +211,9 @@ func (c *connection) Detach(ctx context.Context, epoch uint64) error {
 	return c.change(ctx, epoch, func() error {
 		c.node.mu.Lock()
 		rings := c.rings
+		if len(rings) > 0 {
+			c.node.strikeOff(c)
+		}
 		c.rings = nil
 		c.node.mu.Unlock()
 		c.node.revoke(c)

@@ -1,12 +1,13 @@
 // Package memnode is the memory node. It offers a region of shared memory to a fabric, admits
 // and fences connections, and makes durable the bytes that it is asked to. It knows nothing of
-// what the region holds, apart from the lock table and the headers of the rings.
+// what the region holds, apart from the lock table and the rings.
 package memnode
 
 import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -42,6 +43,11 @@ type Node struct {
 	unused      map[fabric.Token]*session
 	port        *port
 
+	restarted       bool
+	tally           control.Tally
+	talliedMessages uint64 // the count of messages when tally.Own was raised
+	roster          control.Roster
+
 	fences, messages atomic.Uint64
 }
 
@@ -60,7 +66,8 @@ func Open(options Options) (*Node, error) {
 	if n.storage, err = openStorage(o, n.fail); err != nil {
 		return nil, err
 	}
-	n.epoch = n.storage.epoch()
+	n.epoch, n.tally = n.storage.epoch()
+	n.restarted = n.epoch > 0
 	n.rings = make([]ring, n.storage.geometry.Rings())
 	if n.epoch > 0 { // No ring is granted before the first fence.
 		if err := n.findRings(); err != nil {
@@ -91,7 +98,9 @@ func (n *Node) Info() control.Info {
 	defer n.mu.Unlock()
 	s := n.storage
 	info := control.Info{ID: s.id, Region: s.geometry, Fabric: "local", Durability: s.durability, Epoch: n.epoch, Dirty: n.dirty}
-	info.Chains = n.offer()
+	info.Chains, info.Restarted, info.Tally, info.Written = n.offer(), n.restarted, n.tally, n.written()
+	info.Roster = n.roster
+	info.Roster.Members = slices.Clone(n.roster.Members)
 	if n.port != nil {
 		info.Fabric, info.DataAddr = n.port.fabric, n.port.dataAddr
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/hdtx/hdtx/internal/journal"
 )
 
-// epochOffset is where the region keeps the epoch, after its header. The header
+// epochOffset is where the region keeps the epoch and then the tally, after its header. The header
 // page has nothing else but 8 bytes of scratch for verbs, at its end.
 const epochOffset = journal.HeaderSize
 
@@ -19,19 +19,20 @@ const epochOffset = journal.HeaderSize
 type mapping struct {
 	file  journal.OSFile
 	bytes []byte
+	unmap func() error
 }
 
 // mapFile grows f to size and maps it. It takes over f, also when it fails.
 func mapFile(f *os.File, size uint64, flags int) (*mapping, error) {
 	err := f.Truncate(int64(size))
-	var bytes []byte
+	m := &mapping{file: journal.OSFile{File: f}}
 	if err == nil {
-		bytes, err = unix.Mmap(int(f.Fd()), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, flags)
+		m.bytes, m.unmap, err = mapAligned(int(f.Fd()), size, flags)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("map %d bytes of %s: %w", size, f.Name(), err), f.Close())
 	}
-	return &mapping{journal.OSFile{File: f}, bytes}, nil
+	return m, nil
 }
 
 // mapAnonymous returns shared memory that goes away with the process.
@@ -84,4 +85,4 @@ func (m *mapping) zero(offset, length uint64) error {
 	})
 }
 
-func (m *mapping) close() error { return errors.Join(unix.Munmap(m.bytes), m.file.Close()) }
+func (m *mapping) close() error { return errors.Join(m.unmap(), m.file.Close()) }

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/journal"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
@@ -86,16 +87,21 @@ func (s *storage) markLive() error {
 	return s.dir.Store(m)
 }
 
-func (s *storage) epoch() uint64 { return binary.LittleEndian.Uint64(s.bytes[epochOffset:]) }
+func (s *storage) epoch() (uint64, control.Tally) {
+	word := func(i int) uint64 { return binary.LittleEndian.Uint64(s.bytes[epochOffset+8*i:]) }
+	return word(0), control.Tally{Own: word(1), All: word(2)}
+}
 
 // setEpoch is durable after the next sync.
-func (s *storage) setEpoch(epoch uint64) error {
-	word := s.bytes[epochOffset:][:8]
-	binary.LittleEndian.PutUint64(word, epoch)
-	if s.journal != nil {
-		s.journal.Put(epochOffset, word)
+func (s *storage) setEpoch(epoch uint64, tally control.Tally) error {
+	words := s.bytes[epochOffset:][:3*8]
+	for i, word := range []uint64{epoch, tally.Own, tally.All} {
+		binary.LittleEndian.PutUint64(words[8*i:], word)
 	}
-	return s.flush(epochOffset, 8)
+	if s.journal != nil {
+		s.journal.Put(epochOffset, words)
+	}
+	return s.flush(epochOffset, uint64(len(words)))
 }
 
 // erase zeroes a range, which is durable after the next sync.

@@ -57,6 +57,8 @@ func nodeError(config *placement.Config, node int, err error) error {
 type Access struct {
 	// Nodes has a control connection at the index of each node that is up.
 	Nodes []control.Node
+	// Member is the ID under which Attach enters the compute node in each node's roster.
+	Member string
 	// Each calls fn for 0 to count-1, possibly in parallel, and returns the first
 	// error once no call is running. Nil means one after another.
 	Each func(count int, fn func(i int) error) error
@@ -136,15 +138,29 @@ func Unfenced(state *cluster.State) bool {
 	return last.Waiting&^witnesses(state.Config, last.Epoch) != 0
 }
 
+// attached returns a test for the members that may have attached to the last active epoch. It takes
+// a ring on every node, so the roster of any one that has been fenced since is complete and final.
+func attached(state *cluster.State, fenced []control.Info) func(member string) bool {
+	last := state.History[len(state.History)-1]
+	for n := range nodesOf(last.Waiting & witnesses(state.Config, last.Epoch)) {
+		if roster := fenced[n].Roster; roster.Since != 0 && roster.Since <= last.Epoch && !slices.Contains(roster.Members, "") {
+			return func(member string) bool { return roster.Epoch == last.Epoch && slices.Contains(roster.Members, member) }
+		}
+	}
+	return anyMember
+}
+
+func anyMember(string) bool { return true }
+
 // Recoverer takes an epoch that has begun to the point where workers can attach.
 type Recoverer struct {
 	Store Store
 	Access
 	// Endpoint is a new one, which the caller closes afterwards.
 	Endpoint fabric.Endpoint
-	// AwaitStopped is called if the state is [Unfenced]. It returns once no compute
-	// node can answer from an earlier epoch: each has said so, or has outlived its lease.
-	AwaitStopped func(ctx context.Context, state *cluster.State) error
+	// AwaitStopped is called if the state is [Unfenced]. It returns once no compute node that passes
+	// the test can answer from an earlier epoch: each has said so, or has outlived its lease.
+	AwaitStopped func(ctx context.Context, state *cluster.State, attached func(member string) bool) error
 }
 
 // Recover returns the state with its epoch active. It may be stopped anywhere, and may race with the
@@ -152,9 +168,13 @@ type Recoverer struct {
 // error, the only way on is to begin another epoch. A [NodeError] names a node that failed.
 func (r *Recoverer) Recover(ctx context.Context, begun *cluster.State) (*cluster.State, error) {
 	state, config := *begun, begun.Config
-	w, inUse, err := r.fence(ctx, begun)
+	w, fenced, err := r.fence(ctx, begun)
 	if err != nil {
 		return nil, err
+	}
+	var inUse [][]int
+	for _, info := range fenced {
+		inUse = append(inUse, info.Rings)
 	}
 	logs, err := readLogs(w, begun, inUse)
 	if err != nil {
@@ -192,7 +212,7 @@ func (r *Recoverer) Recover(ctx context.Context, begun *cluster.State) (*cluster
 		return nil, err
 	}
 	if Unfenced(&state) {
-		if err := r.AwaitStopped(ctx, &state); err != nil {
+		if err := r.AwaitStopped(ctx, &state, attached(&state, fenced)); err != nil {
 			return nil, err
 		}
 	}
@@ -211,17 +231,17 @@ func (r *Recoverer) store(ctx context.Context, state *cluster.State) error {
 	return err
 }
 
-// fence fences every node and connects to it. It returns each node's rings in use.
-func (r *Recoverer) fence(ctx context.Context, state *cluster.State) (*wire, [][]int, error) {
+// fence fences every node and connects to it. It returns what each said once it was fenced.
+func (r *Recoverer) fence(ctx context.Context, state *cluster.State) (*wire, []control.Info, error) {
 	config := state.Config
-	inUse, addrs := make([][]int, len(config.Nodes)), make([]string, len(config.Nodes))
+	infos, addrs := make([]control.Info, len(config.Nodes)), make([]string, len(config.Nodes))
 	grants := make([][]control.Grant, len(config.Nodes))
 	err := r.eachUp(config, func(n int) error {
 		info, err := r.Nodes[n].Fence(ctx, config.Epoch)
 		if err != nil {
 			return err
 		}
-		inUse[n], addrs[n] = info.Rings, info.DataAddr
+		infos[n], addrs[n] = info, info.DataAddr
 		grants[n], err = r.Nodes[n].Attach(ctx, config.Epoch, 0)
 		return err
 	})
@@ -233,7 +253,7 @@ func (r *Recoverer) fence(ctx context.Context, state *cluster.State) (*wire, [][
 		return nil, nil, err
 	}
 	w, err := newWire(ctx, config, r.Endpoint, links)
-	return w, inUse, err
+	return w, infos, err
 }
 
 // zeroNewFrames zeroes a node's building copies, and its copies of new partitions.
@@ -291,7 +311,7 @@ func Attach(ctx context.Context, state *cluster.State, access Access, endpoints 
 		attachments[i] = fcp.Attachment{Config: config, Endpoint: endpoint, Session: newSession()}
 	}
 	err := access.eachUp(config, func(n int) error {
-		info, err := access.Nodes[n].Info(ctx)
+		info, err := access.Nodes[n].Introduce(ctx, access.Member)
 		if err != nil {
 			return err
 		}

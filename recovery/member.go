@@ -116,7 +116,7 @@ func Join(ctx context.Context, config Config) (*Member, error) {
 	}
 	m.log = cmp.Or(config.Logger, zap.NewNop()).With(zap.String("member", m.id))
 	host, _ := os.Hostname() // Only for status reports.
-	m.record = cluster.Member{ID: m.id, Host: host, PID: os.Getpid(), Workers: config.Workers.Count()}
+	m.record = cluster.Member{ID: m.id, Host: host, PID: os.Getpid(), Workers: config.Workers.Count(), Newcomer: true}
 	m.peers = map[string]*peer{}
 
 	view, err := config.Cluster.View(ctx)
@@ -247,16 +247,26 @@ func (m *Member) Barrier(ctx context.Context) error {
 	}
 }
 
+// parting bounds one step of Leave.
+func (m *Member) parting() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.Background(), max(2*m.timeout, time.Second))
+}
+
 // Leave suspends the workers and detaches. clean says that they hold no lock, pin or
 // unfinished entry; then the other members notice nothing. It must be called once.
 func (m *Member) Leave(clean bool) (err error) {
 	m.stop()
 	m.tasks.Wait()
 	m.config.Workers.Suspend()
-	ctx, cancel := context.WithTimeout(context.Background(), max(2*m.timeout, time.Second))
+	if clean = clean && m.session != nil && m.session.failure.Load() == nil; clean {
+		if err := m.storeTally(m.session); err != nil {
+			m.log.Info("the last tally was not stored", zap.Error(err))
+		}
+	}
+	ctx, cancel := m.parting()
 	defer cancel()
 	if s := m.session; s != nil {
-		if clean && s.failure.Load() == nil {
+		if clean {
 			err = s.detach(ctx)
 		}
 		s.close()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -91,14 +92,18 @@ type testMember struct {
 	conns   map[string]control.Node
 }
 
-func (c *testCluster) join() *testMember {
-	m := &testMember{conns: map[string]control.Node{}}
-	m.Member = must(Join(c.t.Context(), Config{
+func (c *testCluster) config(m *testMember) Config {
+	return Config{
 		Cluster: c.Cluster, Workers: &m.idleWorkers, Dial: m.dial, FailureTimeout: testTimeout, Logger: zaptest.NewLogger(c.t),
 		NewEndpoint: func(string) (fabric.Endpoint, error) {
 			return tcp.NewEndpoint(tcp.Options{Dial: control.DataDialer("")}), nil
 		},
-	}))
+	}
+}
+
+func (c *testCluster) join() *testMember {
+	m := &testMember{conns: map[string]control.Node{}}
+	m.Member = must(Join(c.t.Context(), c.config(m)))
 	var once sync.Once
 	m.leave = func(clean bool) { once.Do(func() { check(m.Leave(clean)) }) }
 	c.t.Cleanup(func() { m.leave(true) })
@@ -229,6 +234,11 @@ func TestStalledRecovererIsTakenOverOncePastItsLease(t *testing.T) {
 	epoch := c.await("a takeover", after(begun.Config.Epoch), m)
 
 	// With a node that cannot be fenced, the paused member could still read from it.
+	for _, node := range c.nodes {
+		conn := node.Connect()
+		must(conn.Introduce(t.Context(), "paused"))
+		must(conn.Attach(t.Context(), epoch, 1))
+	}
 	c.nodes[1].Kill()
 	c.eventually("a new epoch", func() bool { return c.view().State.Config.Epoch > epoch })
 	time.Sleep(3 * testTimeout)
@@ -237,6 +247,42 @@ func TestStalledRecovererIsTakenOverOncePastItsLease(t *testing.T) {
 	}
 	check(lease.Revoke(t.Context()))
 	c.await("a recovery", after(epoch), m)
+}
+
+func TestAMemberThatEveryNodeHasFencedIsNotWaitedFor(t *testing.T) {
+	c := newTestCluster(t, 2, 2)
+	m := c.join()
+	epoch := c.await("a start", whole(2), m)
+	must(c.Enroll(t.Context(), "killed", time.Hour))
+	check(c.Publish(t.Context(), cluster.Member{ID: "killed"}))
+	var conns []control.Node
+	for _, node := range c.nodes {
+		conn := node.Connect()
+		must(conn.Introduce(t.Context(), "killed"))
+		must(conn.Attach(t.Context(), epoch, 1))
+		conns = append(conns, conn)
+	}
+	check(errors.Join(conns[0].Close(), conns[1].Close()))
+	c.await("a recovery", after(epoch), m)
+	c.nodes[1].Kill()
+	c.await("a drop", func(config *placement.Config) bool { return config.Up() != 0b11 }, m)
+}
+
+func TestANewcomerCannotVoteANodeOut(t *testing.T) {
+	c := newTestCluster(t, 2, 2)
+	m := c.join()
+	epoch := c.await("a start", whole(2), m)
+	c.eventually("a vote for the first member", func() bool { return !c.view().Members[0].Newcomer })
+	newcomer := &testMember{conns: map[string]control.Node{}, blocked: []string{c.nodes[1].Addr()}}
+	ctx, cancel := context.WithTimeout(t.Context(), 2*startTimeouts*testTimeout)
+	defer cancel()
+	joined, err := Join(ctx, c.config(newcomer))
+	if err == nil {
+		check(joined.Leave(true))
+	}
+	if now := c.view().State.Config.Epoch; err == nil || !strings.Contains(err.Error(), "cut off") || now != epoch {
+		t.Errorf("epoch %d became %d; joining: %v", epoch, now, err)
+	}
 }
 
 func TestBarrier(t *testing.T) {
@@ -276,11 +322,7 @@ func TestNodeAheadOfTheStateIsRefused(t *testing.T) {
 	r := newRig(t, persist.Memory)
 	conn := r.nodes[0].Connect()
 	must(conn.Fence(t.Context(), 50))
-	_, err := Join(t.Context(), Config{
-		Cluster: r.store, Workers: new(idleWorkers),
-		Dial:        func(_ context.Context, addr string) (control.Node, error) { return r.nodes[addr[0]-'0'].Connect(), nil },
-		NewEndpoint: func(string) (fabric.Endpoint, error) { return r.endpoint(), nil },
-	})
+	_, err := r.join(new(idleWorkers))
 	if !errors.As(err, new(permanent)) || r.state().Config.Epoch != 1 {
 		t.Errorf("joined a state that is older than a node: %v", err)
 	}

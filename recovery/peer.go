@@ -20,6 +20,7 @@ const (
 // peer keeps a control connection to one memory node, in the background.
 type peer struct {
 	id, addr string
+	epoch    uint64 // in which it was made
 	timeout  time.Duration
 	stop     context.CancelFunc
 	refused  bool // belongs to the steer goroutine

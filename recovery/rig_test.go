@@ -133,7 +133,7 @@ func (r *rig) finish(begun *cluster.State) (*cluster.State, error) {
 	r.fuse = 0
 	recoverer := Recoverer{
 		Store: fusedStore{r.store, f}, Endpoint: fusedEndpoint{r.endpoint(), f},
-		AwaitStopped: func(context.Context, *cluster.State) error { r.awaited++; return nil },
+		AwaitStopped: func(context.Context, *cluster.State, func(string) bool) error { r.awaited++; return nil },
 	}
 	for _, node := range r.nodes {
 		conn := node.Connect()

@@ -13,6 +13,7 @@ import (
 	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/internal/placement"
 	"github.com/hdtx/hdtx/offload"
 )
@@ -22,19 +23,25 @@ const parallelFills = 8
 
 // session is a member's attachment to one epoch.
 type session struct {
-	config    *placement.Config
-	access    Access
-	endpoints []fabric.Endpoint
-	since     time.Time
-	failure   atomic.Pointer[NodeError] // the first that a worker saw
+	config     *placement.Config
+	access     Access
+	endpoints  []fabric.Endpoint
+	since      time.Time
+	stoodAside bool                      // its control connections have been closed
+	failure    atomic.Pointer[NodeError] // the first that a worker saw
 
-	stopFill context.CancelFunc    // nil until this member starts to fill
-	filled   atomic.Pointer[[]int] // set when it has finished
+	ctx   context.Context // of its background work
+	stop  context.CancelFunc
+	tally atomic.Uint64 // the latest that it knows every node to have
+
+	filling bool
+	filled  atomic.Pointer[[]int] // set when the filling has finished
 }
 
 // attach resumes the workers in the state's epoch.
 func (m *Member) attach(state *cluster.State, access Access, term int) error {
 	s := &session{config: state.Config, access: access, since: time.Now()}
+	s.ctx, s.stop = context.WithCancel(m.ctx)
 	for range m.config.Workers.Count() {
 		endpoint, err := m.config.NewEndpoint(state.Fabric)
 		if err != nil {
@@ -43,7 +50,7 @@ func (m *Member) attach(state *cluster.State, access Access, term int) error {
 		}
 		s.endpoints = append(s.endpoints, endpoint)
 	}
-	access.Release, access.Logger = m.config.Release, m.log
+	access.Member, access.Release, access.Logger = m.id, m.config.Release, m.log
 	attachments, err := Attach(m.ctx, state, access, s.endpoints, func() uint64 { return rand.Uint64() | 1 })
 	if errors.Is(err, offload.ErrUnsupported) {
 		err = permanent{errors.New(err.Error())} // The node is not to blame.
@@ -64,6 +71,9 @@ func (m *Member) attach(state *cluster.State, access Access, term int) error {
 		s.failure.CompareAndSwap(nil, &NodeError{Node: node, Err: err})
 		m.poke()
 	})
+	if state.Durability != persist.Memory {
+		m.tasks.Go(func() { m.keepTally(s) })
+	}
 	health := state.Config.Health()
 	m.log.Info("attached", zap.Uint64("epoch", state.Config.Epoch), zap.Int("unavailable", health.Unavailable),
 		zap.Int("degraded", health.Degraded), zap.Int("building", health.Building))
@@ -80,9 +90,7 @@ func (m *Member) abandon() {
 }
 
 func (s *session) close() {
-	if s.stopFill != nil {
-		s.stopFill()
-	}
+	s.stop()
 	for _, endpoint := range s.endpoints {
 		_ = endpoint.Close() // Its connections may be broken already.
 	}
@@ -101,12 +109,11 @@ func (s *session) detach(ctx context.Context) error {
 
 // startFill fills the epoch's building copies in the background.
 func (m *Member) startFill(s *session) {
-	var ctx context.Context
-	ctx, s.stopFill = context.WithCancel(m.ctx)
+	s.filling = true
 	m.tasks.Go(func() {
-		filled := m.fill(ctx, s.config)
+		filled := m.fill(s.ctx, s.config)
 		if len(filled) == 0 {
-			sleep(ctx, leaseTimeouts*m.timeout) // Starting over costs everyone an epoch change.
+			sleep(s.ctx, leaseTimeouts*m.timeout) // Starting over costs everyone an epoch change.
 		}
 		s.filled.Store(&filled)
 		m.poke()

@@ -1,6 +1,7 @@
 package recovery
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -119,7 +120,7 @@ func (m *Member) finishJoin(err error) {
 	}
 }
 
-func (m *Member) step() error {
+func (m *Member) step() (err error) {
 	m.mu.Lock()
 	term, fence := m.term, m.fence
 	m.mu.Unlock()
@@ -141,9 +142,6 @@ func (m *Member) step() error {
 	if m.session != nil && m.session.config.Epoch != epoch {
 		m.abandon()
 	}
-	if Unfenced(state) {
-		m.record.Floor = epoch
-	}
 	if s := m.suspicion; s != nil && s.epoch == epoch && m.peers[s.id] != nil {
 		m.peers[s.id].strike(s.node, s.err)
 	}
@@ -152,8 +150,11 @@ func (m *Member) step() error {
 	if survey.refusal != nil && len(survey.nodes) == 0 && !m.joinedYet {
 		return survey.refusal // A stranger's vote could get a healthy node dropped.
 	}
-	if ready, err := m.publish(view, survey); !ready {
-		return err
+	// The record is stored while the step goes on, since a repair need not wait for it.
+	ready, published := m.publish(view, survey)
+	defer func() { err = cmp.Or(err, published()) }()
+	if !ready {
+		return nil
 	}
 
 	switch {
@@ -178,6 +179,7 @@ func (m *Member) step() error {
 	m.mu.Lock()
 	m.obstacle = nil
 	m.mu.Unlock()
+	m.record.Newcomer = false
 	m.finishJoin(nil)
 	m.poke()
 	return nil
@@ -237,9 +239,15 @@ func lapsed(view *cluster.View) []cluster.Member {
 	return slices.DeleteFunc(slices.Clone(view.Members), func(m cluster.Member) bool { return m.Alive })
 }
 
-// publish brings the member's stored record up to date. It reports whether the view showed
-// the member alive: only then will whoever begins the next epoch know to wait for it.
-func (m *Member) publish(view *cluster.View, survey *survey) (ready bool, err error) {
+// publish starts to bring the member's stored record up to date, and wait returns the outcome. It reports
+// whether the view showed the member alive: only then will whoever begins the next epoch know to wait for it.
+func (m *Member) publish(view *cluster.View, survey *survey) (ready bool, wait func() error) {
+	if Unfenced(view.State) {
+		m.record.Floor = max(m.record.Floor, view.State.Config.Epoch)
+	} else if m.abandoned != nil && m.session == nil && len(survey.unreachable) > 0 {
+		// The next epoch will most likely ask for this promise, which costs nothing beside the vote.
+		m.record.Floor = max(m.record.Floor, m.abandoned.config.Epoch+1)
+	}
 	m.mu.Lock()
 	m.record.Refreshed, m.record.Unreachable = m.refreshed, survey.unreachable
 	m.mu.Unlock()
@@ -247,12 +255,14 @@ func (m *Member) publish(view *cluster.View, survey *survey) (ready bool, err er
 		m.tasks.Go(func() { m.refresh(view.Barrier) })
 	}
 	stored, found := memberOf(view, m.id)
-	if !found || stored.Floor != m.record.Floor || stored.Refreshed != m.record.Refreshed || !slices.Equal(stored.Unreachable, m.record.Unreachable) {
-		if err := m.config.Cluster.Publish(m.ctx, m.record); err != nil {
-			return false, err
-		}
+	record := m.record
+	if found && stored.Floor == record.Floor && stored.Refreshed == record.Refreshed && stored.Newcomer == record.Newcomer &&
+		slices.Equal(stored.Unreachable, record.Unreachable) {
+		return stored.Alive, func() error { return nil }
 	}
-	return stored.Alive, nil
+	outcome := make(chan error, 1)
+	go func() { outcome <- m.config.Cluster.Publish(m.ctx, record) }()
+	return stored.Alive, func() error { return <-outcome }
 }
 
 func memberOf(view *cluster.View, id string) (cluster.Member, bool) {
@@ -275,9 +285,9 @@ func (m *Member) refresh(barrier int64) {
 }
 
 // running reports whether a member other than the recoverer may still answer from an epoch before the state's.
-func running(view *cluster.View) bool {
+func running(view *cluster.View, attached func(member string) bool) bool {
 	return slices.ContainsFunc(view.Members, func(m cluster.Member) bool {
-		return m.Alive && m.ID != view.State.Recoverer && m.Floor < view.State.Config.Epoch
+		return m.Alive && m.ID != view.State.Recoverer && m.Floor < view.State.Config.Epoch && attached(m.ID)
 	})
 }
 
@@ -288,7 +298,7 @@ func (m *Member) mayTakeOver(view *cluster.View) bool {
 	if recoverer, _ := memberOf(view, state.Recoverer); !recoverer.Alive || recoverer.ID == m.id {
 		return true
 	}
-	if state.Revision != m.stalledRevision || Unfenced(state) && running(view) {
+	if state.Revision != m.stalledRevision || Unfenced(state) && running(view, anyMember) {
 		m.stalledRevision, m.stalledSince = state.Revision, time.Now()
 	}
 	return m.passed(m.stalledSince.Add(m.timeout << min(max(state.Attempts-1, 0), maxDoublings)))
@@ -322,7 +332,7 @@ func (m *Member) repair(view *cluster.View, survey *survey) error {
 func (m *Member) standAside() {
 	m.abandon()
 	s := m.abandoned
-	if s == nil {
+	if s == nil || s.stoodAside {
 		return
 	}
 	for n, node := range s.access.Nodes {
@@ -330,7 +340,7 @@ func (m *Member) standAside() {
 			p.drop(node, nil)
 		}
 	}
-	s.access.Nodes = nil
+	s.stoodAside = true
 }
 
 // maintain does the work of a healthy epoch: it fills copies, and takes in nodes that come or go.
@@ -350,7 +360,7 @@ func (m *Member) maintain(view *cluster.View, survey *survey) error {
 	change.Rearrange = true
 	recoverer, _ := memberOf(view, state.Recoverer)
 	if health.Building > 0 && recoverer.ID == m.id {
-		if s.stopFill == nil {
+		if !s.filling {
 			m.startFill(s)
 		}
 		if filled := s.filled.Load(); filled != nil {
@@ -382,7 +392,11 @@ func (m *Member) maintain(view *cluster.View, survey *survey) error {
 
 // change runs an epoch change. The workers go on until it has begun, so a failure of etcd does not stop them.
 func (m *Member) change(view *cluster.View, survey *survey, change placement.Change) error {
-	if err := m.verify(view.State, survey); err != nil {
+	last, infos, err := m.verify(view.State, survey)
+	if err != nil {
+		return err
+	}
+	if change, err = m.vet(last, survey, change, infos); err != nil {
 		return err
 	}
 	endpoint, err := m.config.NewEndpoint(view.State.Fabric)
@@ -391,7 +405,7 @@ func (m *Member) change(view *cluster.View, survey *survey, change placement.Cha
 	}
 	defer func() { _ = endpoint.Close() }()
 	start := time.Now()
-	state, err := Begin(m.ctx, m.config.Cluster, view.State, m.id, change)
+	state, err := Begin(m.ctx, m.config.Cluster, last, m.id, change)
 	if err != nil {
 		return err
 	}
@@ -408,7 +422,7 @@ func (m *Member) change(view *cluster.View, survey *survey, change placement.Cha
 	return nil
 }
 
-func (m *Member) awaitStopped(ctx context.Context, state *cluster.State) error {
+func (m *Member) awaitStopped(ctx context.Context, state *cluster.State, attached func(member string) bool) error {
 	for {
 		view, err := m.look()
 		switch {
@@ -416,7 +430,7 @@ func (m *Member) awaitStopped(ctx context.Context, state *cluster.State) error {
 			return err
 		case view.State.Revision != state.Revision:
 			return cluster.ErrConflict
-		case !running(view):
+		case !running(view, attached):
 			return nil
 		}
 		select {

@@ -1,6 +1,7 @@
 package recovery
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 // Members that disagree must not drop and add a node in turn. So a node is dropped only if half of the live
 // members cannot reach it, or more than half if that makes a partition unavailable. It is taken back only if
 // all can reach it, or half if it has a last copy. A member that is outvoted stands aside.
+// One that has never been attached has a vote only if all are like it: its own network is more likely at fault.
 type survey struct {
 	nodes       map[string]control.Node // those that this member can use
 	unreachable []string                // its vote
@@ -41,9 +43,14 @@ type candidate struct {
 func (m *Member) survey(view *cluster.View) *survey {
 	config := view.State.Config
 	s := &survey{nodes: map[string]control.Node{}, obstacle: errors.New("no memory node can be reached")}
-	candidates, voters := m.candidates(view), 1
+	candidates, voters := m.candidates(view), 0
+	established := m.joinedYet || slices.ContainsFunc(view.Members, func(other cluster.Member) bool { return other.Alive && !other.Newcomer })
+	ownVote := 0
+	if m.joinedYet || !established {
+		voters, ownVote = 1, 1
+	}
 	for _, other := range view.Members {
-		if other.Alive && other.ID != m.id {
+		if other.Alive && other.ID != m.id && (!other.Newcomer || !established) {
 			voters++
 			for i, c := range candidates {
 				if slices.Contains(other.Unreachable, c.ID) {
@@ -62,7 +69,7 @@ func (m *Member) survey(view *cluster.View) *survey {
 				s.refusal = fmt.Errorf("memory node %s: %w", c.Addr, c.err)
 			}
 			s.unreachable = append(s.unreachable, c.ID)
-			candidates[i].votes++
+			candidates[i].votes += ownVote
 			if c.inEpoch {
 				s.obstacle = fmt.Errorf("memory node %s: %w", c.Addr, c.err)
 			}
@@ -106,7 +113,7 @@ func (m *Member) candidates(view *cluster.View) (candidates []candidate) {
 	}
 	for _, r := range view.Nodes {
 		if at := slices.IndexFunc(candidates, func(c candidate) bool { return c.ID == r.Info.ID }); at >= 0 {
-			candidates[at].Addr = r.Addr
+			candidates[at].Addr = m.whereabouts(config.Epoch, candidates[at].Node, r.Addr)
 		} else if !slices.Contains(view.Draining, r.Info.ID) {
 			candidates = append(candidates, candidate{Node: r.Node()})
 		}
@@ -118,7 +125,7 @@ func (m *Member) candidates(view *cluster.View) (candidates []candidate) {
 		}
 	}
 	for i, c := range candidates {
-		status, shunned := m.peer(c.Node).status()
+		status, shunned := m.peer(c.Node, config.Epoch).status()
 		if shunned > 0 {
 			m.passed(time.Now().Add(shunned))
 		}
@@ -135,6 +142,19 @@ func (m *Member) candidates(view *cluster.View) (candidates []candidate) {
 	return candidates
 }
 
+// whereabouts returns a member's address. It counts as having moved to where it is registered only
+// once it has failed to answer where it was: until then the registration may be that of a clone.
+func (m *Member) whereabouts(epoch uint64, node placement.Node, registered string) string {
+	p := m.peers[node.ID]
+	if p == nil || p.addr != node.Addr && !node.Down && p.epoch < epoch { // Another member has found it since.
+		return node.Addr
+	}
+	if status, _ := p.status(); status.err == nil {
+		return p.addr
+	}
+	return registered
+}
+
 // refuse logs, once, why a registered node is not added.
 func (m *Member) refuse(id string, why error) {
 	if p := m.peers[id]; !p.refused {
@@ -143,11 +163,11 @@ func (m *Member) refuse(id string, why error) {
 	}
 }
 
-func (m *Member) peer(node placement.Node) *peer {
+func (m *Member) peer(node placement.Node, epoch uint64) *peer {
 	p := m.peers[node.ID]
 	if p == nil {
 		ctx, stop := context.WithCancel(m.peerCtx)
-		p = &peer{id: node.ID, addr: node.Addr, timeout: m.timeout, stop: stop}
+		p = &peer{id: node.ID, addr: node.Addr, epoch: epoch, timeout: m.timeout, stop: stop}
 		m.peers[node.ID] = p
 		m.peerTasks.Go(func() { p.run(ctx, m.config.Dial, m.poke) })
 	}
@@ -162,34 +182,57 @@ func (s *survey) access(config *placement.Config) Access {
 	return access
 }
 
-// verify asks each chosen node for its description just before an epoch begins. That
-// catches one that has only now failed, and one whose data does not match the state.
-func (m *Member) verify(state *cluster.State, s *survey) error {
+// verify asks each chosen node for its description just before an epoch begins. That catches one that has only
+// now failed, and one whose data does not match the state. It adds to the state the tallies that it knows of.
+func (m *Member) verify(state *cluster.State, s *survey) (*cluster.State, []control.Info, error) {
 	ctx, cancel := context.WithTimeout(m.ctx, m.timeout/2)
 	defer cancel()
-	return inParallel(len(s.up), func(i int) error {
-		node := s.up[i]
-		p, conn := m.peers[node.ID], s.nodes[node.ID]
-		info, err := conn.Info(ctx)
-		switch {
-		case m.ctx.Err() != nil:
-			return m.ctx.Err()
-		case errors.Is(err, control.ErrClosed):
-			p.drop(conn, nil)
-		case err != nil:
-			p.drop(conn, err)
-		case info.Epoch > state.Config.Epoch:
-			return m.ahead(state, node, info.Epoch)
-		default:
-			if err = fits(state, cluster.Registration{Addr: node.Addr, Info: info}); err != nil {
-				p.shun(err)
-			}
+	infos := make([]control.Info, len(s.up))
+	err := inParallel(len(s.up), func(i int) (err error) {
+		if infos[i], err = s.nodes[s.up[i].ID].Info(ctx); err != nil {
+			return m.giveUp(s, s.up[i], err)
 		}
-		if err != nil {
-			return fmt.Errorf("memory node %s: %w", node.Addr, err)
+		if infos[i].Epoch > state.Config.Epoch {
+			return m.ahead(state, s.up[i], infos[i].Epoch)
 		}
 		return nil
 	})
+	if err != nil {
+		return nil, nil, err
+	}
+	if last := cmp.Or(m.session, m.abandoned); last != nil {
+		state = withTally(state, last.config.Epoch, last.tally.Load())
+	}
+	for _, info := range infos {
+		if n := state.Config.Index(info.ID); n >= 0 && state.Config.Nodes[n].Joined <= info.Epoch {
+			state = withTally(state, info.Epoch, info.Tally.All)
+		}
+	}
+	unfit := 0
+	for i, node := range s.up {
+		if why := fits(state, cluster.Registration{Addr: node.Addr, Info: infos[i]}); why != nil {
+			m.peers[node.ID].shun(why)
+			err = fmt.Errorf("memory node %s: %w", node.Addr, why)
+			unfit++
+		}
+	}
+	if unfit > 0 && unfit == len(s.up) && len(s.unreachable) == 0 {
+		err = permanent{err}
+	}
+	return state, infos, err
+}
+
+// giveUp drops the connection to a node whose request has failed, and returns the error.
+func (m *Member) giveUp(s *survey, node placement.Node, err error) error {
+	switch p, conn := m.peers[node.ID], s.nodes[node.ID]; {
+	case m.ctx.Err() != nil:
+		return m.ctx.Err()
+	case errors.Is(err, control.ErrClosed):
+		p.drop(conn, nil)
+	default:
+		p.drop(conn, err)
+	}
+	return fmt.Errorf("memory node %s: %w", node.Addr, err)
 }
 
 // ahead explains a node that has been fenced past the state: either the state has moved on, or etcd has lost it.
@@ -216,8 +259,12 @@ func fits(state *cluster.State, node cluster.Registration) error {
 		return fmt.Errorf("its pool has %d bytes, and had %d", node.Info.Region.Data, member.Region.Data)
 	}
 	for _, record := range state.History {
-		if has(record.Waiting, n) && member.Joined <= record.Epoch && node.Info.Epoch < record.Epoch {
-			return fmt.Errorf("its data is an old copy: it is at epoch %d, but took part in epoch %d", node.Info.Epoch, record.Epoch)
+		switch info := node.Info; {
+		case !has(record.Waiting, n) || member.Joined > record.Epoch:
+		case info.Epoch < record.Epoch:
+			return fmt.Errorf("its data is an old copy: it is at epoch %d, but took part in epoch %d", info.Epoch, record.Epoch)
+		case info.Epoch == record.Epoch && info.Tally.Own < record.Tally:
+			return fmt.Errorf("its data is an old copy: its tally in epoch %d is %d, but had reached %d", info.Epoch, info.Tally.Own, record.Tally)
 		}
 	}
 	return state.Check(node)

@@ -88,6 +88,8 @@ type Member struct {
 	Refreshed int64 `json:"refreshed,omitempty"`
 	// Unreachable lists the IDs of the memory nodes that it cannot use.
 	Unreachable []string `json:"unreachable,omitempty"`
+	// Newcomer is set until it has first been attached.
+	Newcomer bool `json:"newcomer,omitempty"`
 
 	// Alive is set while its lease lasts. A member that is not alive answers nothing, but may not be fenced yet.
 	Alive bool `json:"-"`

@@ -59,6 +59,8 @@ type Record struct {
 	// Read nodes have had their rings read: each entry found is committed, unsettled or aborted.
 	Read      uint64 `json:"read"`
 	Committed []Run  `json:"committed,omitempty"`
+	// Tally has been stored by every node of the epoch.
+	Tally uint64 `json:"tally,omitempty"`
 }
 
 // Run names the entries of a session with sequence numbers from First to Last.

@@ -105,9 +105,21 @@ func (c *client) reachable(info Info) Info {
 	return info
 }
 
-func (c *client) Info(ctx context.Context) (Info, error) {
-	reply, err := c.call(ctx, frame{Method: "info"})
+func (c *client) Info(ctx context.Context) (Info, error) { return c.Introduce(ctx, "") }
+
+func (c *client) Introduce(ctx context.Context, member string) (Info, error) {
+	reply, err := c.call(ctx, frame{Method: "info", Member: member})
 	return c.reachable(reply.Info), err
+}
+
+func (c *client) Logs(ctx context.Context) ([]Log, error) {
+	reply, err := c.call(ctx, frame{Method: "logs"})
+	return reply.Logs, err
+}
+
+func (c *client) RaiseTally(ctx context.Context, epoch uint64, to Tally) error {
+	_, err := c.call(ctx, frame{Method: "tally", Epoch: epoch, Tally: to})
+	return err
 }
 
 func (c *client) Fence(ctx context.Context, epoch uint64) (Info, error) {

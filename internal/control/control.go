@@ -26,6 +26,8 @@ var (
 	ErrClosed = errors.New("control connection closed")
 	// ErrSecret means that the two sides do not share a secret.
 	ErrSecret = errors.New("cluster secret does not match")
+	// ErrUnknownRequest means that the node is of a release that lacks the request.
+	ErrUnknownRequest = errors.New("unknown method")
 )
 
 // Info describes a memory node.
@@ -47,6 +49,49 @@ type Info struct {
 	Rings []int `json:"rings"`
 	// Chains says who can run release chains on the node.
 	Chains offload.Offer `json:"chains"`
+
+	// Restarted is set from a start on existing data until the next fence.
+	Restarted bool  `json:"restarted,omitempty"`
+	Tally     Tally `json:"tally,omitzero"`
+	// Written is set if the node's directory may have changed since Tally.Own was last raised.
+	Written bool   `json:"written,omitempty"`
+	Roster  Roster `json:"roster,omitzero"`
+}
+
+// Tally dates a node's data within an epoch. It is durable, and a fence sets it to zero.
+type Tally struct {
+	Own uint64 `json:"own"`
+	// All has been stored by every node of the epoch. One that later has less is an old copy.
+	All uint64 `json:"all"`
+}
+
+// MaxMemberID is the most bytes in the ID that Introduce takes.
+const MaxMemberID = 64
+
+// Roster says which compute nodes were given rings, and have not detached.
+type Roster struct {
+	// Since is the first epoch that the node has seen whole since it started, or zero.
+	Since uint64 `json:"since"`
+	// Epoch is the latest in which it gave out rings, and Members is about that one.
+	Epoch uint64 `json:"epoch"`
+	// Members has an empty ID for a connection that was not introduced.
+	Members []string `json:"members,omitempty"`
+}
+
+// Log sums up one worker's ring.
+type Log struct {
+	Epoch   uint64 `json:"epoch"`
+	Session uint64 `json:"session"`
+	// Last is the sequence number of the latest entry that the ring has had.
+	Last uint32 `json:"last"`
+	// Finished has, for each participant, the latest entry still in the ring that the worker committed and finished.
+	Finished []Commit `json:"finished,omitempty"`
+}
+
+// Commit names a log entry that all its participants have acknowledged.
+type Commit struct {
+	Sequence     uint32 `json:"s"`
+	Participants uint64 `json:"p"`
 }
 
 // NoRing is the Ring of a grant that carries none.
@@ -81,11 +126,17 @@ type Event struct {
 // Node is one compute node's control connection to a memory node. It is safe for concurrent
 // use. A request whose context ends may still take effect.
 //
-// Attach, FreeRings and Zero need the node's current epoch: they return ErrStale for
+// Attach, FreeRings, Zero and RaiseTally need the node's current epoch: they return ErrStale for
 // an older one and ErrDirty for a newer one.
 type Node interface {
 	// Info describes the node as it is now.
 	Info(ctx context.Context) (Info, error)
+	// Introduce is Info, and names the compute node for the [Roster].
+	Introduce(ctx context.Context, member string) (Info, error)
+	// Logs sums up the rings in use.
+	Logs(ctx context.Context) ([]Log, error)
+	// RaiseTally durably raises each number of the node's tally to at least that of to.
+	RaiseTally(ctx context.Context, epoch uint64, to Tally) error
 	// Fence revokes every connection and token of older epochs, waits until the Sends received
 	// from them are durable, zeroes the lock table, stores the epoch durably and clears Dirty.
 	// Rings stay in use. For the current epoch it changes nothing; an older one gets ErrStale.

@@ -6,13 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 )
 
 // A frame is a little-endian u32 length and that much JSON.
 const (
-	maxRequest = 8 << 10   // room to name every ring
-	maxReply   = 256 << 10 // room for a grant of every ring
+	maxRequest = 8 << 10 // room to name every ring
+	maxReply   = 2 << 20 // room for a Log of every ring
 	// maxInFlight bounds the requests that a client may have unanswered.
 	maxInFlight = 64
 )
@@ -29,9 +30,12 @@ type frame struct {
 	Keep    []int  `json:"keep,omitempty"`
 	Offset  uint64 `json:"offset,omitempty"`
 	Length  uint64 `json:"length,omitempty"`
+	Member  string `json:"member,omitempty"`
+	Tally   Tally  `json:"tally,omitzero"`
 
 	Info   Info         `json:"info,omitzero"`
 	Grants []Grant      `json:"grants,omitempty"`
+	Logs   []Log        `json:"logs,omitempty"`
 	Error  *remoteError `json:"error,omitempty"`
 }
 
@@ -79,4 +83,9 @@ func newRemoteError(err error) *remoteError {
 
 func (e *remoteError) Error() string { return e.Text }
 
-func (e *remoteError) Unwrap() error { return sentinels[e.Code] }
+func (e *remoteError) Unwrap() error {
+	if strings.HasPrefix(e.Text, ErrUnknownRequest.Error()) { // The first release gives it no code.
+		return ErrUnknownRequest
+	}
+	return sentinels[e.Code]
+}

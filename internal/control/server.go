@@ -7,15 +7,18 @@ import (
 	"sync"
 )
 
-// serveControl runs a link's requests on node, one at a time, and closes node as soon as the link ends.
+// serveControl runs a link's requests on node, and closes node as soon as the link ends. They run one
+// at a time, except that tallies have their own queue: a slow sync must not make the node seem silent.
 func serveControl(l *link, node Node) {
-	requests := make(chan *frame, maxInFlight)
+	requests, tallies := make(chan *frame, maxInFlight), make(chan *frame, maxInFlight)
 	var helpers sync.WaitGroup
-	helpers.Go(func() {
-		for request := range requests {
-			l.send(execute(l.ctx, node, request))
-		}
-	})
+	for _, queue := range []chan *frame{requests, tallies} {
+		helpers.Go(func() {
+			for request := range queue {
+				l.send(execute(l.ctx, node, request))
+			}
+		})
+	}
 	helpers.Go(func() {
 		for event := range node.Events() {
 			if event.Kind != Broken {
@@ -25,14 +28,19 @@ func serveControl(l *link, node Node) {
 		l.end(errors.New("the node stopped"))
 	})
 	l.run(func(request *frame) error {
+		queue := requests
+		if request.Method == "tally" {
+			queue = tallies
+		}
 		select {
-		case requests <- request:
+		case queue <- request:
 			return nil
 		default:
 			return fmt.Errorf("more than %d requests at once", maxInFlight)
 		}
 	})
 	close(requests)
+	close(tallies)
 	_ = node.Close() // Nobody is left to tell.
 	helpers.Wait()
 }
@@ -42,7 +50,15 @@ func execute(ctx context.Context, node Node, request *frame) *frame {
 	var err error
 	switch request.Method {
 	case "info":
-		reply.Info, err = node.Info(ctx)
+		if request.Member == "" {
+			reply.Info, err = node.Info(ctx)
+		} else {
+			reply.Info, err = node.Introduce(ctx, request.Member)
+		}
+	case "logs":
+		reply.Logs, err = node.Logs(ctx)
+	case "tally":
+		err = node.RaiseTally(ctx, request.Epoch, request.Tally)
 	case "fence":
 		reply.Info, err = node.Fence(ctx, request.Epoch)
 	case "attach":
@@ -54,7 +70,7 @@ func execute(ctx context.Context, node Node, request *frame) *frame {
 	case "zero":
 		err = node.Zero(ctx, request.Epoch, request.Offset, request.Length)
 	default:
-		err = fmt.Errorf("unknown method %.32q", request.Method)
+		err = fmt.Errorf("%w %.32q", ErrUnknownRequest, request.Method)
 	}
 	reply.Error = newRemoteError(err)
 	return reply

@@ -303,11 +303,11 @@ func (c *computeNode) change(state *cluster.State, change placement.Change) erro
 	return nil
 }
 
-func (c *computeNode) awaitStopped(_ context.Context, state *cluster.State) error {
+func (c *computeNode) awaitStopped(_ context.Context, state *cluster.State, attached func(string) bool) error {
 	w := c.w
 	c.steering.await(func() bool {
 		return w.state.Revision != state.Revision || !slices.ContainsFunc(w.members, func(other *computeNode) bool {
-			return other != c && other.alive() && other.floor < state.Config.Epoch
+			return other != c && attached(other.id) && other.alive() && other.floor < state.Config.Epoch
 		})
 	})
 	return nil // If the state has changed, the next Swap says so.
@@ -322,7 +322,7 @@ func (c *computeNode) attach(state *cluster.State, term int) error {
 	for _, k := range c.workers {
 		endpoints = append(endpoints, c.newEndpoint(k.process))
 	}
-	access.Release = c.w.shape.release
+	access.Member, access.Release = c.id, c.w.shape.release
 	attachments, err := recovery.Attach(context.Background(), state, access, endpoints, func() uint64 { return c.w.random.Uint64() | 1 })
 	if err != nil {
 		c.closeEndpoints()
@@ -405,4 +405,8 @@ func (c *computeNode) fill(s *session) {
 		return nil
 	}
 	k.post(func() { k.engine.Store.Go(work, func(error) { s.fillEnded, c.poked = true, true }) })
+}
+
+func (ch *channel) Introduce(ctx context.Context, member string) (control.Info, error) {
+	return ask(ch, func() (control.Info, error) { return ch.Node.Introduce(ctx, member) })
 }
