@@ -15,6 +15,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hdtx/hdtx/internal/cluster"
+	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/journal"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/metrics"
@@ -128,7 +129,7 @@ func (f *memnodeFlags) run(ctx context.Context, stdout io.Writer, log *zap.Logge
 	}
 	f.monitor.start(func(context.Context) error { return node.Err() }, metrics.MemoryNode(node))
 	if f.etcd.given() {
-		withdraw, err := announce(ctx, f.etcd, cluster.Registration{Addr: node.Addr(), Info: node.Info()}, log)
+		withdraw, err := announce(ctx, f.etcd, cluster.Registration{Addr: node.Addr(), Info: node.Info()}, f.listen.Secret, log)
 		if err != nil {
 			return err
 		}
@@ -147,10 +148,34 @@ func (f *memnodeFlags) run(ctx context.Context, stdout io.Writer, log *zap.Logge
 	return node.Err()
 }
 
+// checkUnique refuses a node whose ID still answers at another address.
+func checkUnique(ctx context.Context, view *cluster.View, node cluster.Registration, secret string) error {
+	known := slices.Clone(view.State.Config.Nodes)
+	for _, r := range view.Nodes {
+		known = append(known, r.Node())
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	for _, other := range known {
+		if other.ID != node.Info.ID || other.Addr == node.Addr {
+			continue
+		}
+		conn, err := control.Dial(ctx, other.Addr, control.Options{Secret: secret})
+		if err != nil {
+			continue
+		}
+		info, err := conn.Info(ctx)
+		if err := errors.Join(err, conn.Close()); err == nil && info.ID == node.Info.ID {
+			return fmt.Errorf("memory node %s is running at %s, and --dir is a copy of its directory: use an empty one", info.ID, other.Addr)
+		}
+	}
+	return nil
+}
+
 // announce keeps a node registered until withdraw is called. It returns once the registration
 // shows, so that hdtx init can follow at once, or else when etcd has had its time: a node
 // that starts before etcd registers later.
-func announce(ctx context.Context, etcd *etcdFlags, node cluster.Registration, log *zap.Logger) (withdraw func(), err error) {
+func announce(ctx context.Context, etcd *etcdFlags, node cluster.Registration, secret string, log *zap.Logger) (withdraw func(), err error) {
 	c, err := etcd.connect()
 	if err != nil {
 		return nil, err
@@ -168,7 +193,7 @@ func announce(ctx context.Context, etcd *etcdFlags, node cluster.Registration, l
 	defer cancel()
 	view, err := c.View(patience)
 	if err == nil && view.State != nil {
-		err = view.State.Check(node)
+		err = cmp.Or(view.State.Check(node), checkUnique(patience, view, node, secret))
 	} else if !errors.Is(err, cluster.ErrFormat) {
 		err = nil
 	}

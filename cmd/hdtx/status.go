@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -33,7 +34,7 @@ func newStatusCommand(*app) *cobra.Command {
 		Use:   "status",
 		Short: "Show a cluster's members, replicas, memory and locks",
 		Long: `Show a cluster's members, replicas, memory, pending releases and most contended locks. It only
-reads, and does not join the cluster. The exit code is 4 if a partition is unavailable.`,
+reads, and does not join the cluster. The exit code is 4 if a partition is unavailable, or etcd was rolled back.`,
 		Example: `  hdtx status --etcd http://127.0.0.1:2379 --secret-file secret
   hdtx status --config /etc/hdtx/hdtx.yaml --watch`,
 		Args: cobra.NoArgs,
@@ -83,11 +84,10 @@ func (f *statusFlags) run(cmd *cobra.Command) (err error) {
 
 func (f *statusFlags) report(cmd *cobra.Command, c *cluster.Cluster, secret string) error {
 	ctx, out := cmd.Context(), cmd.OutOrStdout()
-	view, err := formedView(ctx, c)
+	status, err := observe(ctx, c, secret)
 	if err != nil {
 		return err
 	}
-	status := doctor.Observe(ctx, view, secret)
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -98,10 +98,26 @@ func (f *statusFlags) report(cmd *cobra.Command, c *cluster.Cluster, secret stri
 	default:
 		_, err = io.WriteString(out, statusText(status))
 	}
+	if err == nil && status.Behind() {
+		return withExitCode(exitUnavailable, errors.New("etcd is at an earlier epoch than the memory nodes, so no compute node can join"))
+	}
 	if err == nil && status.Unavailable > 0 {
 		return withExitCode(exitUnavailable, fmt.Errorf("%d partitions are unavailable", status.Unavailable))
 	}
 	return err
+}
+
+// observe looks again if the epoch changed meanwhile, which would pass for a rollback of etcd.
+func observe(ctx context.Context, c *cluster.Cluster, secret string) (status *doctor.Status, _ error) {
+	for {
+		view, err := formedView(ctx, c)
+		if err != nil || status != nil && status.Epoch == view.State.Config.Epoch {
+			return status, err
+		}
+		if status = doctor.Observe(ctx, view, secret); !status.Behind() {
+			return status, nil
+		}
+	}
 }
 
 func statusText(s *doctor.Status) string {

@@ -21,6 +21,12 @@ import (
 // maxLocks is how many locks a status lists.
 const maxLocks = 10
 
+// Ahead is the state of a memory node that has seen a later epoch than the view. Unless the
+// epoch changed after the view was taken, etcd has lost its latest state.
+const Ahead = "ahead"
+
+var errAhead = errors.New("etcd's state is an old copy, or another cluster's")
+
 // Status is a cluster as an observer sees it. What is read from memory nodes is a sample: each is read at its own moment.
 type Status struct {
 	Epoch      uint64 `json:"epoch"`
@@ -55,7 +61,7 @@ type MemoryNode struct {
 	ID    string `json:"id"`
 	Addr  string `json:"addr"`
 	// State is up, draining, down (left out of the epoch), spare (not a member), unreachable
-	// (from here), or waiting (for a compute node to begin an epoch).
+	// (from here), waiting (for a compute node to begin an epoch), or ahead (of the epoch in etcd).
 	State string `json:"state"`
 	Error string `json:"error,omitempty"`
 
@@ -106,6 +112,8 @@ func Observe(ctx context.Context, view *cluster.View, secret string) *Status {
 			probes.Go(func() {
 				if err := n.observe(ctx, config, secret); errors.Is(err, control.ErrDirty) || errors.Is(err, control.ErrStale) {
 					n.State = "waiting"
+				} else if errors.Is(err, errAhead) {
+					n.State, n.Error = Ahead, err.Error()
 				} else if err != nil {
 					n.State, n.Error = "unreachable", err.Error()
 				}
@@ -120,6 +128,11 @@ func Observe(ctx context.Context, view *cluster.View, secret string) *Status {
 	slices.SortStableFunc(s.Locks, func(a, b Lock) int { return cmp.Compare(b.Normal+b.Priority, a.Normal+a.Priority) })
 	s.Locks = s.Locks[:min(len(s.Locks), maxLocks)]
 	return s
+}
+
+// Behind reports whether a memory node is [Ahead].
+func (s *Status) Behind() bool {
+	return slices.ContainsFunc(s.MemoryNodes, func(n MemoryNode) bool { return n.State == Ahead })
 }
 
 // memoryNodes lists the members, at the addresses where they last registered, and then the other registered nodes.
@@ -163,6 +176,9 @@ func (n *MemoryNode) observe(ctx context.Context, config *placement.Config, secr
 	defer p.close()
 	if p.info.ID != n.ID {
 		return fmt.Errorf("another node, %s, has its address", p.info.ID)
+	}
+	if p.info.Epoch > config.Epoch {
+		return fmt.Errorf("it has seen epoch %d, but etcd is at epoch %d: %w", p.info.Epoch, config.Epoch, errAhead)
 	}
 	if err := p.attach(ctx); err != nil {
 		return err

@@ -1,0 +1,26 @@
+package main
+
+import (
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/hdtx/hdtx/internal/cluster/etcdtest"
+	"github.com/hdtx/hdtx/internal/control"
+)
+
+func TestACloneIsRefusedAndARolledBackEtcdIsShown(t *testing.T) {
+	etcd, dir, clone := "--etcd="+etcdtest.Start(t).URL, filepath.Join(t.TempDir(), "node"), filepath.Join(t.TempDir(), "clone")
+	_, addr := startMemnode(t, nil, etcd, "--dir", dir)
+	expectRun(t, exitOK, addr, "init", etcd, "--replicas=1")
+	noError(t, exec.CommandContext(t.Context(), "cp", "-a", "--sparse=always", dir, clone).Run())
+	expectRun(t, exitFailure, "is running at "+addr, "memnode", etcd, "--listen=127.0.0.1:0", "--dir", clone)
+	expectRun(t, exitOK, addr, "status", etcd)
+
+	node, err := control.Dial(t.Context(), addr, control.Options{})
+	noError(t, err)
+	_, err = node.Fence(t.Context(), 7)
+	noError(t, err)
+	noError(t, node.Close())
+	expectRun(t, exitUnavailable, "it has seen epoch 7, but etcd is at epoch 0", "status", etcd)
+}
