@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 
 	"github.com/hdtx/hdtx/internal/cluster"
@@ -34,14 +35,14 @@ type Finding struct {
 // Cluster checks a cluster's state, and the way from this host to each memory node.
 func Cluster(ctx context.Context, view *cluster.View, secret string) []Finding {
 	nodes := memoryNodes(view)
-	findings := make([]Finding, 1+len(nodes))
-	findings[0] = checkState(view)
+	findings := make([][]Finding, 1+len(nodes))
+	findings[0] = []Finding{checkState(view)}
 	var probes sync.WaitGroup
 	for i, n := range nodes {
 		probes.Go(func() { findings[1+i] = checkNode(ctx, n.Addr, secret) })
 	}
 	probes.Wait()
-	return findings
+	return slices.Concat(findings...)
 }
 
 const startNode = "systemctl start hdtx-memnode@NAME, and if that fails, journalctl -u 'hdtx-memnode@*'"
@@ -63,17 +64,26 @@ func checkState(view *cluster.View) Finding {
 	return Finding{"cluster", OK, fmt.Sprintf("epoch %d, fabric %s, replicas %d", config.Epoch, view.State.Fabric, config.Replicas), ""}
 }
 
-func checkNode(ctx context.Context, addr, secret string) Finding {
+func checkNode(ctx context.Context, addr, secret string) []Finding {
 	name := "node " + addr
 	p, err := dial(ctx, addr, secret)
 	if errors.Is(err, control.ErrSecret) {
-		return Finding{name, Failure, err.Error(), "copy that server's /etc/hdtx/secret here, and give it as --secret-file"}
+		return []Finding{{name, Failure, err.Error(), "copy that server's /etc/hdtx/secret here, and give it as --secret-file"}}
 	} else if err != nil {
 		_, port, _ := net.SplitHostPort(addr)
-		return Finding{name, Failure, err.Error(), fmt.Sprintf("on that server: %s; and let TCP port %s through its firewall", startNode, port)}
+		return []Finding{{name, Failure, err.Error(), fmt.Sprintf("on that server: %s; and let TCP port %s through its firewall", startNode, port)}}
 	}
 	defer p.close()
-	if err = p.attach(ctx); err == nil {
+	findings := []Finding{checkMemory(ctx, name, p)}
+	if p.info.Fabric == "verbs" {
+		findings = append(findings, checkChains(chainsCheck+" "+addr, "on that server: ", p.info.Chains))
+	}
+	return findings
+}
+
+func checkMemory(ctx context.Context, name string, p *probe) Finding {
+	err := p.attach(ctx)
+	if err == nil {
 		_, err = p.read(ctx, 0, 8)
 	}
 	switch {

@@ -11,6 +11,7 @@ import (
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/redo"
 	"github.com/hdtx/hdtx/lock"
+	"github.com/hdtx/hdtx/offload"
 	"github.com/hdtx/hdtx/verbs"
 )
 
@@ -37,6 +38,26 @@ func TestEachFaultOfAPortHasAFix(t *testing.T) {
 		}
 	}
 	if f := checkDevices(nil, errors.New("no library; install it"))[0]; f != (Finding{"rdma", Failure, "no library", "install it"}) {
+		t.Error(f)
+	}
+}
+
+func TestEachObstacleToWaitEnableHasAFix(t *testing.T) {
+	for obstacle, fix := range map[string]string{
+		"it is not a ConnectX":                                   "--release remote",
+		"a chain does not flush its copy to persistent memory":   "--release remote",
+		"libmlx5.so.1: no such file; install ibverbs-providers":  "apt install ibverbs-providers",
+		"its firmware has no WAIT and SEND_EN":                   "mstflint",
+		"query capabilities through DEVX: not supported":         "mstflint",
+		"self-test, after 0 chains: the chains did not wait":     "mstflint",
+		"the device mlx5_0 cannot reach itself: find the GID of": "ip address add",
+	} {
+		f := checkChains(chainsCheck, "there: ", offload.Offer{Emulated: true, Obstacle: obstacle})
+		if f.Level != Warning || !strings.Contains(f.Detail, obstacle) || !strings.Contains(f.Fix, fix) {
+			t.Errorf("%s: want %q, got %+v", obstacle, fix, f)
+		}
+	}
+	if f := checkChains(chainsCheck, "", offload.Offer{NIC: true}); f.Level != OK || f.Fix != "" {
 		t.Error(f)
 	}
 }

@@ -17,7 +17,8 @@ import (
 // bestMTU is the largest that RDMA has.
 const bestMTU = 4096
 
-// RDMA checks this host's libraries, ports and limit on locked memory. Unless RDMA is needed, nothing is worse than a warning.
+// RDMA checks this host's libraries, ports, limit on locked memory and Wait/Enable.
+// Unless RDMA is needed, nothing is worse than a warning.
 func RDMA(needed bool) []Finding {
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
@@ -25,6 +26,9 @@ func RDMA(needed bool) []Finding {
 	}
 	devices, err := verbs.Devices()
 	findings := append(checkDevices(devices, err), checkMemlock(limit.Cur, mayLockFreely()))
+	if host, err := verbs.LocalAddress(); err == nil {
+		findings = append(findings, tryChains(host))
+	}
 	for i := range findings {
 		if !needed && findings[i].Level == Failure {
 			findings[i].Level = Warning
