@@ -29,8 +29,16 @@ func (s *Scrape) add(kind prometheus.ValueType, name, help string, value float64
 	s.to <- prometheus.MustNewConstMetric(prometheus.NewDesc("hdtx_"+name, help, nil, nil), kind, value)
 }
 
-func (s *Scrape) counter(name, help string, value uint64) {
-	s.add(prometheus.CounterValue, name, help, float64(value))
+// total is a count that only grows.
+type total struct {
+	name, help string
+	value      uint64
+}
+
+func (s *Scrape) counters(prefix string, totals []total) {
+	for _, t := range totals {
+		s.add(prometheus.CounterValue, prefix+t.name+"_total", t.help, float64(t.value))
+	}
 }
 
 func (s *Scrape) gauge(name, help string, value float64) {
@@ -62,13 +70,22 @@ func MemoryNode(node *memnode.Node) Source {
 		s.gauge("memnode_rings", "The most workers that the node admits.", float64(info.Region.Rings()))
 		s.gauge("memnode_control_connections", "Open control connections.", float64(stats.ControlConnections))
 		s.gauge("memnode_data_connections", "Admitted data connections.", float64(stats.DataConnections))
-		s.counter("memnode_refused_connections_total", "Connections that did not pass the handshake.", stats.Refused)
-		s.counter("memnode_fences_total", "Fences.", stats.Fences)
-		s.counter("memnode_messages_total", "Requests to make bytes durable.", stats.Messages)
-		s.counter("memnode_syncs_total", "Group commits.", stats.Syncs)
-		s.counter("memnode_log_bytes_total", "Bytes written to the write-ahead log.", stats.LogBytes)
-		s.counter("memnode_checkpoints_total", "Checkpoints.", stats.Checkpoints)
+		s.counters("memnode_", []total{
+			{"refused_connections", "Connections that did not pass the handshake.", stats.Refused},
+			{"fences", "Fences.", stats.Fences},
+		})
+		s.journal(stats)
 	}
+}
+
+// journal adds what a memory node has done to make commits durable.
+func (s *Scrape) journal(stats memnode.Stats) {
+	s.counters("memnode_", []total{
+		{"messages", "Requests to make bytes durable.", stats.Messages},
+		{"syncs", "Group commits.", stats.Syncs},
+		{"log_bytes", "Bytes written to the write-ahead log.", stats.LogBytes},
+		{"checkpoints", "Checkpoints.", stats.Checkpoints},
+	})
 }
 
 // ComputeNode is the source for a DB.
@@ -78,14 +95,16 @@ func ComputeNode(db *compute.DB) Source {
 	var measured time.Time
 	return func(s *Scrape) {
 		stats := db.Stats()
-		s.counter("commits_total", "Transactions that committed.", stats.Commits)
-		s.counter("rollbacks_total", "Transactions that ended with an error.", stats.Rollbacks)
-		s.counter("retries_total", "Attempts that lost a race.", stats.Retries)
-		s.counter("rounds_total", "Round trips that committed transactions waited for.", stats.Rounds)
-		s.counter("requests_total", "Requests sent to memory nodes.", stats.Requests)
-		s.counter("atomics_total", "Atomics among those requests.", stats.Atomics)
-		s.counter("request_bytes_total", "Payload of those requests.", stats.Bytes)
-		s.counter("repairs_total", "Corrupt objects rewritten from a good replica.", stats.Repairs)
+		s.counters("", []total{
+			{"commits", "Transactions that committed.", stats.Commits},
+			{"rollbacks", "Transactions that ended with an error.", stats.Rollbacks},
+			{"retries", "Attempts that lost a race.", stats.Retries},
+			{"rounds", "Round trips that committed transactions waited for.", stats.Rounds},
+			{"requests", "Requests sent to memory nodes.", stats.Requests},
+			{"atomics", "Atomics among those requests.", stats.Atomics},
+			{"request_bytes", "Payload of those requests.", stats.Bytes},
+			{"repairs", "Corrupt objects rewritten from a good replica.", stats.Repairs},
+		})
 
 		mu.Lock()
 		defer mu.Unlock()
