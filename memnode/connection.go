@@ -122,7 +122,11 @@ func (c *connection) Fence(ctx context.Context, epoch uint64) (control.Info, err
 	if err != nil {
 		return control.Info{}, err
 	}
-	return n.Info(), nil
+	info := n.Info()
+	for _, slot := range info.Rings {
+		info.Live = append(info.Live, liveSpans(n.storage.bytes[n.storage.geometry.Ring(slot):][:layout.RingSize]))
+	}
+	return info, nil
 }
 
 func (n *Node) fence(epoch uint64) error {

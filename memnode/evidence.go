@@ -76,6 +76,19 @@ func summarize(header redo.Header, entries []redo.Entry) control.Log {
 	return log
 }
 
+// liveSpans returns the parts of a ring that a scan finds something in.
+func liveSpans(ring []byte) []control.Span {
+	spans := []control.Span{{End: redo.RingHeaderSize}}
+	_, entries := redo.Scan(ring)
+	for _, e := range entries {
+		if start := uint32(e.Position.Offset()); start != spans[len(spans)-1].End {
+			spans = append(spans, control.Span{Start: start, End: start})
+		}
+		spans[len(spans)-1].End += uint32(e.Size())
+	}
+	return spans
+}
+
 func (c *connection) Introduce(ctx context.Context, member string) (control.Info, error) {
 	if len(member) > control.MaxMemberID {
 		return control.Info{}, fmt.Errorf("a member's ID may have at most %d bytes", control.MaxMemberID)

@@ -101,6 +101,11 @@ func (n *Node) Info() control.Info {
 	info.Chains, info.Restarted, info.Tally, info.Written = n.offer(), n.restarted, n.tally, n.written()
 	info.Roster = n.roster
 	info.Roster.Members = slices.Clone(n.roster.Members)
+	for _, c := range n.connections {
+		if !c.closed {
+			info.Connected = append(info.Connected, c.member)
+		}
+	}
 	if n.port != nil {
 		info.Fabric, info.DataAddr = n.port.fabric, n.port.dataAddr
 	}

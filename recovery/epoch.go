@@ -173,7 +173,8 @@ func (r *Recoverer) Recover(ctx context.Context, begun *cluster.State) (*cluster
 		return nil, err
 	}
 	var inUse [][]int
-	for _, info := range fenced {
+	for n, info := range fenced {
+		w.noteRings(n, info)
 		inUse = append(inUse, info.Rings)
 	}
 	logs, err := readLogs(w, begun, inUse)

@@ -253,8 +253,10 @@ func TestAMemberThatEveryNodeHasFencedIsNotWaitedFor(t *testing.T) {
 	c := newTestCluster(t, 2, 2)
 	m := c.join()
 	epoch := c.await("a start", whole(2), m)
-	must(c.Enroll(t.Context(), "killed", time.Hour))
-	check(c.Publish(t.Context(), cluster.Member{ID: "killed"}))
+	for _, id := range []string{"killed", "killed earlier"} { // Together they would outvote the survivor.
+		must(c.Enroll(t.Context(), id, time.Hour))
+		check(c.Publish(t.Context(), cluster.Member{ID: id}))
+	}
 	var conns []control.Node
 	for _, node := range c.nodes {
 		conn := node.Connect()

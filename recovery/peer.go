@@ -20,6 +20,7 @@ const (
 // peer keeps a control connection to one memory node, in the background.
 type peer struct {
 	id, addr string
+	member   string // whose it is
 	epoch    uint64 // in which it was made
 	timeout  time.Duration
 	stop     context.CancelFunc
@@ -78,7 +79,7 @@ func (p *peer) connect(ctx context.Context, dial func(context.Context, string) (
 	if err != nil {
 		return peerStatus{err: err}
 	}
-	info, err := node.Info(ctx)
+	info, err := node.Introduce(ctx, p.member)
 	if err == nil && info.ID != p.id {
 		err = fmt.Errorf("its region is %s, and no longer %s", info.ID, p.id)
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -41,16 +42,49 @@ type candidate struct {
 }
 
 func (m *Member) survey(view *cluster.View) *survey {
+	others := slices.DeleteFunc(slices.Clone(view.Members), func(other cluster.Member) bool { return !other.Alive || other.ID == m.id })
+	s := m.weigh(view, others)
+	if s.cutOff && !s.undecided {
+		if present := m.present(others, s); len(present) < len(others) {
+			return m.weigh(view, present)
+		}
+	}
+	return s
+}
+
+// present leaves out the members that have neither a complaint nor a connection to a node that this one
+// reaches. They are dead or paused, and would otherwise vouch for every node until their leases end.
+func (m *Member) present(others []cluster.Member, s *survey) []cluster.Member {
+	ctx, cancel := context.WithTimeout(m.ctx, m.timeout/2)
+	defer cancel()
+	nodes := slices.Collect(maps.Values(s.nodes))
+	lists := make([][]string, len(nodes))
+	err := inParallel(len(nodes), func(i int) error {
+		info, err := nodes[i].Info(ctx)
+		lists[i] = info.Connected
+		return err
+	})
+	// An earlier release names no connection, or does not introduce itself.
+	connected := slices.Concat(lists...)
+	if err != nil || !slices.Contains(connected, m.id) || slices.Contains(connected, "") {
+		return others
+	}
+	return slices.DeleteFunc(slices.Clone(others), func(other cluster.Member) bool {
+		return len(other.Unreachable) == 0 && !slices.Contains(connected, other.ID)
+	})
+}
+
+func (m *Member) weigh(view *cluster.View, others []cluster.Member) *survey {
 	config := view.State.Config
 	s := &survey{nodes: map[string]control.Node{}, obstacle: errors.New("no memory node can be reached")}
 	candidates, voters := m.candidates(view), 0
-	established := m.joinedYet || slices.ContainsFunc(view.Members, func(other cluster.Member) bool { return other.Alive && !other.Newcomer })
+	established := m.joinedYet || slices.ContainsFunc(others, func(other cluster.Member) bool { return !other.Newcomer })
 	ownVote := 0
 	if m.joinedYet || !established {
 		voters, ownVote = 1, 1
 	}
-	for _, other := range view.Members {
-		if other.Alive && other.ID != m.id && (!other.Newcomer || !established) {
+	for _, other := range others {
+		if !other.Newcomer || !established {
 			voters++
 			for i, c := range candidates {
 				if slices.Contains(other.Unreachable, c.ID) {
@@ -167,7 +201,7 @@ func (m *Member) peer(node placement.Node, epoch uint64) *peer {
 	p := m.peers[node.ID]
 	if p == nil {
 		ctx, stop := context.WithCancel(m.peerCtx)
-		p = &peer{id: node.ID, addr: node.Addr, epoch: epoch, timeout: m.timeout, stop: stop}
+		p = &peer{id: node.ID, addr: node.Addr, member: m.id, epoch: epoch, timeout: m.timeout, stop: stop}
 		m.peers[node.ID] = p
 		m.peerTasks.Go(func() { p.run(ctx, m.config.Dial, m.poke) })
 	}

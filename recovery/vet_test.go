@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"testing"
+	"time"
 
 	"go.uber.org/zap/zaptest"
 
@@ -81,13 +82,21 @@ func TestAColdStartKeepsEveryNodeThatLacksNothing(t *testing.T) {
 
 func TestTheTallyRefusesAnOldLastCopy(t *testing.T) {
 	r := newRig(t, persist.Disk)
-	m := must(r.join(new(idleWorkers)))
 	restore := r.snapshot(0)
 	w := r.worker()
 	w.put(0, w.Config.Nodes[0].Region.Pool(), []byte("a write that no ring shows"))
-	before := r.nodes[0].Info().Tally.Own
-	(&testCluster{t: t}).eventually("a tally", func() bool { return r.nodes[3].Info().Tally.All > before })
-	check(m.Leave(false))
+	s := &session{config: w.Config}
+	s.ctx, s.stop = context.WithCancel(t.Context())
+	for _, node := range r.nodes {
+		s.access.Nodes = append(s.access.Nodes, node.Connect())
+	}
+	go (&Member{timeout: time.Millisecond}).keepTally(s)
+	(&testCluster{t: t}).eventually("a tally", func() bool { return s.tally.Load() > 0 })
+	syncs := r.nodes[0].Stats().Syncs
+	if time.Sleep(20 * time.Millisecond); r.nodes[0].Stats().Syncs != syncs {
+		t.Error("an idle node keeps syncing")
+	}
+	s.stop()
 	restore()
 	r.restart(2)
 	r.restart(3)

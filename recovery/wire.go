@@ -3,10 +3,13 @@ package recovery
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/internal/placement"
 )
@@ -28,6 +31,13 @@ type wire struct {
 	lanes    []lane
 	arrivals []arrival
 	err      error
+	live     map[place][]control.Span // of the rings whose nodes have said
+}
+
+// place is an offset on a node.
+type place struct {
+	node   int
+	offset uint64
 }
 
 // lane is the traffic to one node.
@@ -46,7 +56,7 @@ func newWire(ctx context.Context, config *placement.Config, endpoint fabric.Endp
 	if config.Up() == 0 {
 		return nil, errors.New("no memory node is up")
 	}
-	w := &wire{ctx: ctx, config: config, endpoint: endpoint}
+	w := &wire{ctx: ctx, config: config, endpoint: endpoint, live: map[place][]control.Span{}}
 	for _, link := range links {
 		w.lanes = append(w.lanes, lane{Link: link})
 	}
@@ -67,8 +77,28 @@ func (w *wire) queue(node int, op fabric.Op, remote uint64, size int) []byte {
 	return w.buffer.Bytes[at : at+size]
 }
 
-// read fills to by the next flush.
+// noteRings takes a fenced node's word on which parts of its rings are worth reading.
+func (w *wire) noteRings(node int, fenced control.Info) {
+	for i, spans := range fenced.Live[:min(len(fenced.Live), len(fenced.Rings))] {
+		if !slices.ContainsFunc(spans, func(s control.Span) bool { return s.Start > s.End || s.End > layout.RingSize }) {
+			w.live[place{node, w.config.Nodes[node].Region.Ring(fenced.Rings[i])}] = spans
+		}
+	}
+}
+
+// read fills to by the next flush. Of a whole ring, it fills only the live parts.
 func (w *wire) read(node int, offset uint64, to []byte) {
+	spans, known := w.live[place{node, offset}]
+	if !known || len(to) != layout.RingSize {
+		w.readAll(node, offset, to)
+		return
+	}
+	for _, s := range spans {
+		w.readAll(node, offset+uint64(s.Start), to[s.Start:s.End])
+	}
+}
+
+func (w *wire) readAll(node int, offset uint64, to []byte) {
 	for len(to) > 0 && w.err == nil {
 		size := min(len(to), fabric.MaxTransfer)
 		from := w.queue(node, fabric.Read, offset, size)

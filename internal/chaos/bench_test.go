@@ -105,8 +105,6 @@ func BenchmarkFailover(b *testing.B) {
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			o.t = b
-			// A memory node's failure waits for the lease of a compute node that failed just before.
-			o.await("dead members are forgotten", func() bool { return len(o.view().Members) == 2 })
 			var times []time.Duration
 			for b.Loop() {
 				o.awaitWhole(len(o.memory))

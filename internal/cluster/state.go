@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
@@ -111,16 +112,21 @@ const (
 	maxDecodedSize = 64 << 20
 )
 
+// A new gzip writer takes a megabyte, and an epoch change stores the state three times.
+var zippers = sync.Pool{New: func() any {
+	zip, _ := gzip.NewWriterLevel(nil, gzip.BestSpeed) // Only a bad level fails.
+	return zip
+}}
+
 // Encode returns the stored form of s.
 func (s *State) Encode() ([]byte, error) {
 	stored := *s
 	stored.SetUnsettled(nil) // The configuration's lists follow from the entries.
 	stored.Unsettled = s.Unsettled
 	out := bytes.NewBuffer(append([]byte(magic), formatVersion))
-	zip, err := gzip.NewWriterLevel(out, gzip.BestSpeed)
-	if err != nil {
-		return nil, err
-	}
+	zip := zippers.Get().(*gzip.Writer)
+	defer zippers.Put(zip)
+	zip.Reset(out)
 	if err := errors.Join(json.NewEncoder(zip).Encode(&stored), zip.Close()); err != nil {
 		return nil, err
 	}

@@ -56,6 +56,16 @@ type Info struct {
 	// Written is set if the node's directory may have changed since Tally.Own was last raised.
 	Written bool   `json:"written,omitempty"`
 	Roster  Roster `json:"roster,omitzero"`
+	// Connected has the member ID of each control connection, which is empty if it was not introduced.
+	Connected []string `json:"connected,omitempty"`
+	// Live is set only by Fence. For each of Rings, it has the parts that hold the header and the entries.
+	Live [][]Span `json:"live,omitempty"`
+}
+
+// Span is a part of a ring.
+type Span struct {
+	Start uint32 `json:"s"`
+	End   uint32 `json:"e"`
 }
 
 // Tally dates a node's data within an epoch. It is durable, and a fence sets it to zero.
@@ -131,7 +141,7 @@ type Event struct {
 type Node interface {
 	// Info describes the node as it is now.
 	Info(ctx context.Context) (Info, error)
-	// Introduce is Info, and names the compute node for the [Roster].
+	// Introduce is Info, and names the compute node for the [Roster] and for Connected.
 	Introduce(ctx context.Context, member string) (Info, error)
 	// Logs sums up the rings in use.
 	Logs(ctx context.Context) ([]Log, error)
