@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/hdtx/hdtx/lock"
 )
 
 // A cycle of waits within one worker is found as soon as it forms. One that spans workers cannot
@@ -29,8 +31,45 @@ func (c *Coordinator) untangle() {
 			}
 			c.breakCycle()
 		}
+		if t.queue == lock.Priority {
+			c.hurryHolders(t)
+		}
 	}
 	c.suspects = c.suspects[:0]
+}
+
+func (c *Coordinator) suspect(t *Txn) {
+	if !t.suspect {
+		t.suspect, c.suspects = true, append(c.suspects, t)
+	}
+}
+
+// hurryHolders gives priority to the local holders that t waits for, if they wait too.
+// Otherwise t would in effect stand at the back of their queues.
+func (c *Coordinator) hurryHolders(t *Txn) {
+	for i := 0; i < len(t.claims) && t.unheld > 0 && t.state != ended; i++ {
+		if cl := &t.claims[i]; cl.state == waiting {
+			if h := cl.word.holder; h != nil && h.queue == lock.Normal && h.unheld > 0 && h.state != ended {
+				c.promote(h)
+			}
+		}
+	}
+}
+
+func (c *Coordinator) promote(t *Txn) {
+	for i := range t.claims {
+		if cl := &t.claims[i]; cl.state == waiting {
+			cl.word.leave(t)
+			cl.word.waiters[lock.Priority].Push(waiter{t, int32(i)})
+		}
+	}
+	t.queue = lock.Priority
+	c.suspect(t)
+	for i := range t.claims {
+		if cl := &t.claims[i]; cl.state == waiting {
+			c.review(cl.word, 0)
+		}
+	}
 }
 
 // leadsTo reports whether from waits, directly or not, for target. If so, c.path holds the waits.

@@ -84,8 +84,8 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 		w.queueSole()
 		w.waiters[t.queue].Push(waiter{t, index})
 		// A first set of claims goes to the back of every queue at once, which closes no cycle.
-		if (t.usedLocks || t.window > 0 || t.queue == lock.Priority) && !t.suspect {
-			t.suspect, c.suspects = true, append(c.suspects, t)
+		if t.usedLocks || t.window > 0 || t.queue == lock.Priority {
+			c.suspect(t)
 		}
 		before := c.tickets
 		if c.review(w, 0); c.tickets == before {
@@ -106,6 +106,11 @@ func (w *word) queueSole() {
 		w.waiters[w.sole.txn.queue].Push(w.sole)
 		w.sole.txn = nil
 	}
+}
+
+func (w *word) leave(t *Txn) {
+	w.queueSole()
+	w.waiters[t.queue].Delete(func(x waiter) bool { return x.txn == t })
 }
 
 // review does whatever the word's state now calls for. atOnce names a ticket whose
@@ -228,6 +233,9 @@ func (c *Coordinator) handOver(w *word, atOnce uint32) {
 	}
 	w.overtakes = (w.overtakes + 1) * int(q)
 	next := w.waiters[q].Pop()
+	if q == lock.Normal && w.waiters[lock.Priority].Len() > 0 {
+		c.suspect(w.waiters[lock.Priority].At(0).txn) // It has a new holder to hurry.
+	}
 	w.holder = next.txn
 	w.turns++
 	c.reuse(w)
@@ -251,8 +259,7 @@ func (c *Coordinator) withdraw(t *Txn, cl *claim) {
 	case unclaimed:
 		return
 	case waiting:
-		w.queueSole()
-		w.waiters[t.queue].Delete(func(x waiter) bool { return x.txn == t })
+		w.leave(t)
 	case holding:
 		w.holder = nil
 	}
