@@ -16,8 +16,8 @@ import (
 // startRedis runs the reference server, and returns a function that connects to it.
 func startRedis(t *testing.T, args ...string) func() *conn {
 	needProgram(t, "redis-server")
-	if version := must(exec.Command("redis-server", "--version").Output()); !strings.Contains(string(version), " v=7.0.") {
-		t.Skipf("the replies are those of Redis 7.0, and this is %s", version)
+	if referenceVersion() < 700 {
+		t.Skip("redis-server is not Redis 7.0 or later")
 	}
 	dir := t.TempDir()
 	socket := filepath.Join(dir, "s")
@@ -48,6 +48,13 @@ type twin struct {
 
 // compare sends one pipeline to both servers, and describes the first difference in their replies.
 func (w *twin) compare(requests ...[]string) error {
+	requests = slices.DeleteFunc(slices.Clone(requests), actsDifferently)
+	if at := 1 + slices.IndexFunc(requests[min(1, len(requests)):], mustLeadPipeline); at > 0 {
+		if err := w.compare(requests[:at]...); err != nil {
+			return err
+		}
+		return w.compare(requests[at:]...)
+	}
 	w.ours.write(encode(requests...))
 	w.theirs.write(encode(requests...))
 	for _, request := range requests {
@@ -64,9 +71,10 @@ func (w *twin) compare(requests ...[]string) error {
 	return nil
 }
 
-// same allows for what Redis leaves open: the order of keys and fields, the time of day, a connection's id.
+// same allows for what Redis leaves open: the order of keys and fields, the time of day, a connection's id,
+// the server's version and modules.
 func (w *twin) same(request []string, got, want reply) bool {
-	if got.kind != want.kind || len(got.items) != len(want.items) {
+	if want = asRedis70(want); got.kind != want.kind || len(got.items) != len(want.items) {
 		return false
 	}
 	switch name := strings.ToLower(request[0]); {
@@ -82,7 +90,7 @@ func (w *twin) same(request []string, got, want reply) bool {
 	case name == "hgetall":
 		return slices.Equal(sortedGroups(got, 2), sortedGroups(want, 2)) && got.text == want.text
 	case name == "hello" && want.items != nil:
-		got.items[3], got.items[7] = want.items[3], want.items[7]
+		got.items[3], got.items[7], got.items[13] = want.items[3], want.items[7], want.items[13]
 	case want.kind == ':' && want.text[0] != '-' && (strings.HasSuffix(name, "ttl") || strings.HasSuffix(name, "expiretime")):
 		slack := int64(patience / time.Second)
 		if name[0] == 'p' {
