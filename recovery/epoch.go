@@ -249,7 +249,7 @@ func (r *Recoverer) fence(ctx context.Context, state *cluster.State) (*wire, []c
 	if err != nil {
 		return nil, nil, err
 	}
-	links, err := connect(ctx, state, r.Endpoint, addrs, grants, 0, nil)
+	links, err := r.connect(ctx, state, r.Endpoint, addrs, grants, 0, nil)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -325,7 +325,7 @@ func Attach(ctx context.Context, state *cluster.State, access Access, endpoints 
 	})
 	if err == nil {
 		err = access.each(len(endpoints), func(i int) (err error) {
-			attachments[i].Links, err = connect(ctx, state, endpoints[i], addrs, grants, i, modes)
+			attachments[i].Links, err = access.connect(ctx, state, endpoints[i], addrs, grants, i, modes)
 			return err
 		})
 	}
@@ -342,27 +342,26 @@ func Attach(ctx context.Context, state *cluster.State, access Access, endpoints 
 
 // connect links an endpoint to every node that is up, with that node's grant of the given index.
 // With nil modes it opens no chain connection.
-func connect(ctx context.Context, state *cluster.State, endpoint fabric.Endpoint, addrs []string, grants [][]control.Grant, index int, modes []offload.Mode) ([]fcp.Link, error) {
+func (a Access) connect(ctx context.Context, state *cluster.State, endpoint fabric.Endpoint, addrs []string, grants [][]control.Grant, index int, modes []offload.Mode) ([]fcp.Link, error) {
+	if _, ok := endpoint.(interface{ ConnectsInParallel() }); !ok {
+		a.Each = nil
+	}
 	links := make([]fcp.Link, len(addrs))
-	for n := range nodesOf(state.Config.Up()) {
+	return links, a.eachUp(state.Config, func(n int) (err error) {
 		if index >= len(grants[n]) {
-			return nil, nodeError(state.Config, n, fmt.Errorf("it granted only %d connections", len(grants[n])))
+			return fmt.Errorf("it granted only %d connections", len(grants[n]))
 		}
 		// A node that does not listen has no data address of its own.
 		addr, grant := cmp.Or(addrs[n], state.Config.Nodes[n].Addr), grants[n][index]
 		links[n] = fcp.Link{Ring: grant.Ring, Sync: state.Durability == persist.Disk}
-		var err error
 		if modes != nil && modes[n] != offload.Remote {
-			links[n].Chains, err = endpoint.Connect(ctx, addr, offload.Token(grant.Token, modes[n]))
+			if links[n].Chains, err = endpoint.Connect(ctx, addr, offload.Token(grant.Token, modes[n])); err != nil {
+				return err
+			}
 		}
-		if err == nil {
-			links[n].Conn, err = endpoint.Connect(ctx, addr, grant.Token)
-		}
-		if err != nil {
-			return nil, nodeError(state.Config, n, err)
-		}
-	}
-	return links, nil
+		links[n].Conn, err = endpoint.Connect(ctx, addr, grant.Token)
+		return err
+	})
 }
 
 // locate returns the partition that holds size bytes at a, and their offset in it.

@@ -15,7 +15,9 @@ import (
 )
 
 const (
-	wireBufferSize = 2 * fabric.MaxTransfer
+	// Most recoveries fit the first buffer, and fresh memory is slow to get.
+	firstBufferSize = 128 << 10
+	wireBufferSize  = 2 * fabric.MaxTransfer
 	// contextInterval is how long a wait for completions may leave the context unchecked.
 	contextInterval = 50 * time.Millisecond
 )
@@ -61,14 +63,19 @@ func newWire(ctx context.Context, config *placement.Config, endpoint fabric.Endp
 		w.lanes = append(w.lanes, lane{Link: link})
 	}
 	var err error
-	w.buffer, err = endpoint.Alloc(wireBufferSize)
+	w.buffer, err = endpoint.Alloc(firstBufferSize)
 	return w, err
 }
 
 // queue adds a request, and returns its local bytes.
 func (w *wire) queue(node int, op fabric.Op, remote uint64, size int) []byte {
-	if w.used+size > wireBufferSize {
-		w.run()
+	if w.used+size > len(w.buffer.Bytes) {
+		if w.run(); w.err == nil && len(w.buffer.Bytes) < wireBufferSize {
+			w.buffer, w.err = w.endpoint.Alloc(wireBufferSize)
+		}
+		if w.err != nil {
+			return make([]byte, size)
+		}
 	}
 	at := w.used
 	w.used += (size + 7) &^ 7

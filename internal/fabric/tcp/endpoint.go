@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/hdtx/hdtx/internal/fabric"
@@ -35,7 +36,8 @@ type endpoint struct {
 	Options
 	bell     *softnic.Bell
 	buffers  softnic.Buffers
-	conns    []*conn // those not yet seen to be broken
+	conns    []*conn    // those not yet seen to be broken
+	adding   sync.Mutex // between calls of Connect
 	started  time.Time
 	lastPoll time.Duration
 	closed   bool
@@ -66,9 +68,14 @@ func (e *endpoint) Connect(ctx context.Context, addr string, token fabric.Token)
 		return nil, fmt.Errorf("connect to %s: %w", addr, cmp.Or(context.Cause(ctx), err))
 	}
 	c := &conn{endpoint: e, addr: addr, stream: newStream(link, e.bell.Ring)}
+	e.adding.Lock()
+	defer e.adding.Unlock()
 	e.conns = append(e.conns, c)
 	return c, nil
 }
+
+// ConnectsInParallel promises that calls of Connect may overlap each other, though no other call.
+func (*endpoint) ConnectsInParallel() {}
 
 func (e *endpoint) open(ctx context.Context, addr string, token fabric.Token) (net.Conn, error) {
 	link, err := e.Dial(ctx, addr)
