@@ -28,11 +28,25 @@ type resource struct {
 	slack        float64 // growth that is no sign of a leak
 }
 
+const (
+	liveHeap = iota
+	residentMemory
+	goroutines
+	descriptors
+)
+
 var resources = []resource{
-	{"live heap", "go_memstats_heap_alloc_bytes", 512 << 10},
-	{"RSS", "process_resident_memory_bytes", 4 << 20},
-	{"goroutines", "go_goroutines", 4},
-	{"descriptors", "process_open_fds", 4},
+	liveHeap:       {"live heap", "go_memstats_heap_alloc_bytes", 512 << 10},
+	residentMemory: {"RSS", "process_resident_memory_bytes", 4 << 20},
+	goroutines:     {"goroutines", "go_goroutines", 4},
+	descriptors:    {"descriptors", "process_open_fds", 4},
+}
+
+const soakSecret = "the secret of this test's cluster"
+
+// monitored returns the flags of a server whose footprint can be taken.
+func monitored() []string {
+	return []string{"--metrics-listen=127.0.0.1:0", "--pprof", "--log-format=json", "--failure-timeout=20s"}
 }
 
 // footprint returns a server's use of each resource, just after a garbage collection.
@@ -49,7 +63,8 @@ func footprint(t *testing.T, metricsAddr string) (used []float64) {
 }
 
 func describeFootprint(used []float64) string {
-	return fmt.Sprintf("heap %.1f MB, RSS %.1f MB, %.0f goroutines, %.0f descriptors", used[0]/1e6, used[1]/1e6, used[2], used[3])
+	return fmt.Sprintf("heap %.1f MB, RSS %.1f MB, %.0f goroutines, %.0f descriptors",
+		used[liveHeap]/1e6, used[residentMemory]/1e6, used[goroutines], used[descriptors])
 }
 
 // growth names the resources whose least use in the last third of the samples is well above that in the second.
@@ -70,20 +85,18 @@ func growth(samples [][]float64) (grown []string) {
 
 // soak loads a cluster of three memory nodes and a Redis port, and returns what grew in each.
 func soak(t *testing.T, length time.Duration, serveEnv ...string) map[string][]string {
-	const secret = "the secret of this test's cluster"
 	etcd := etcdtest.Start(t).URL
-	common := []string{"--etcd=" + etcd, "--secret-file=" + writeFile(t, "secret", secret),
-		"--metrics-listen=127.0.0.1:0", "--pprof", "--log-format=json", "--failure-timeout=20s"}
+	common := append(monitored(), "--etcd="+etcd, "--secret-file="+writeFile(t, "secret", soakSecret))
 	names, ports := []string{"node 1", "node 2", "node 3", "serve"}, []string(nil)
 	for range 3 {
 		node, _ := startMemnode(t, nil, append(common, "--dir="+t.TempDir(), "--size=256MiB")...)
 		ports = append(ports, logged(t, node, "metrics"))
 	}
-	expectRun(t, exitOK, "Formed", "init", common[0], "--replicas=2")
+	expectRun(t, exitOK, "Formed", "init", "--etcd="+etcd, "--replicas=2")
 	serve := startHdtx(t, serveEnv, append([]string{"serve", "--listen=127.0.0.1:0"}, common...)...)
 	load := soakLoad{
 		redis:   logged(t, serve, "listen"),
-		options: compute.Options{Etcd: []string{etcd}, Secret: secret, Workers: 1, FailureTimeout: 20 * time.Second},
+		options: compute.Options{Etcd: []string{etcd}, Secret: soakSecret, Workers: 1, FailureTimeout: 20 * time.Second},
 	}
 	ports = append(ports, logged(t, serve, "metrics"))
 
