@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // answers is empty for an experiment of the paper's own.
@@ -24,10 +25,18 @@ func (g grid) crossover(merged, separate system) string {
 			throughput.change(lead(steps[i])), failedAttempts.value(g.run(steps[i], merged)), g.where(steps[i]))
 	}
 	lastLead := -1
+	var gaps []string
 	for i, at := range steps {
 		if throughput.gain(lead(at)) > noise {
+			for _, skipped := range steps[lastLead+1 : i] {
+				gaps = append(gaps, fmt.Sprintf("%s (%s)", skipped.label, throughput.change(lead(skipped))))
+			}
 			lastLead = i
 		}
+	}
+	caveat := ""
+	if gaps != nil {
+		caveat = fmt.Sprintf(" But it does not pay at the lower skew of %s.", strings.Join(gaps, ", "))
 	}
 	subject := merged.name + " against " + separate.name
 	switch {
@@ -36,9 +45,9 @@ func (g grid) crossover(merged, separate system) string {
 	case lastLead < 0:
 		return fmt.Sprintf("%s: it pays at no step, and starts with %s.", subject, describe(0))
 	case lastLead == len(steps)-1:
-		return fmt.Sprintf("%s: it still pays at the highest skew measured, with %s.", subject, describe(lastLead))
+		return fmt.Sprintf("%s: it still pays at the highest skew measured, with %s.%s", subject, describe(lastLead), caveat)
 	}
-	return fmt.Sprintf("%s: it stops paying between %s and %s.", subject, describe(lastLead), describe(lastLead+1))
+	return fmt.Sprintf("%s: it stops paying between %s and %s.%s", subject, describe(lastLead), describe(lastLead+1), caveat)
 }
 
 // priorityCost compares the paper's share of priority transactions with none.

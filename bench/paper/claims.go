@@ -33,6 +33,8 @@ const (
 	// cpuBound is the share of its rate that a run limited by the processor keeps at twice the round trip.
 	// One that is limited by the round trip keeps half.
 	cpuBound = 0.75
+	// implausible is a share that only a disturbed machine gives.
+	implausible = 1.25
 )
 
 // The verdicts on a claim.
@@ -55,7 +57,7 @@ type Comparison struct {
 	PaperRatio    float64 `json:"paper_ratio,omitempty"`
 	Ratio         float64 `json:"ratio,omitempty"`
 	Verdict       string  `json:"verdict"`
-	// CPUBound is absent if it was not probed.
+	// CPUBound is absent if no probe could tell.
 	CPUBound *bool `json:"cpu_bound,omitempty"`
 	// Why is what the counts say about a result that differs from the paper's.
 	Why []string `json:"why,omitempty"`
@@ -104,7 +106,7 @@ func (g grid) compare(c claim) Comparison {
 	if c.of == hdtx && slices.Contains(g.systems, scheduled) {
 		result.WithScheduler = c.metric.change(g.ratio(c.metric, at, scheduled, c.against))
 	}
-	if kept := g.rateKept(at, c.of); !math.IsNaN(kept) {
+	if kept := g.rateKept(at, c.of); kept < implausible {
 		result.CPUBound = new(kept >= cpuBound)
 	}
 	if result.Verdict != Reproduced {
@@ -151,7 +153,7 @@ func (g grid) explain(c claim, at step) (why []string) {
 	}
 	switch {
 	case c.metric.column != throughput.column && c.metric.column != meanLatency.column:
-		say("%s, over all transactions. This figure covers only some of them, and follows their waits for locks.", both(rounds))
+		say("%s. That is a mean over all transactions, and says little of this figure.", both(rounds))
 	case c.judge(byRounds) == Reproduced:
 		say("%s. That alone would give %s, which is enough: the difference arises outside the rounds.", both(rounds), c.metric.change(byRounds))
 	default:
@@ -174,6 +176,8 @@ func (g grid) explain(c claim, at step) (why []string) {
 	switch {
 	case math.IsNaN(kept):
 		say("Whether the processor is the limit was not measured.")
+	case kept >= implausible:
+		say("The timings are not steady: at twice the round trip, %s ran %.1f times as fast. Run again on an idle machine.", c.of.name, kept)
 	case kept >= cpuBound:
 		say("CPU-bound: at twice the round trip, %s keeps %.0f%% of its rate, and its rounds take only %.0f%% of its mean latency. "+
 			"Rounds saved cannot show; a longer --rtt would let them.", c.of.name, 100*kept, onWire)

@@ -144,7 +144,7 @@ var experiments = []experiment{
 	{
 		name: "fast-commit", title: "Fast commit, skewed keys",
 		note: "64 clients, 2 of 100,000 records, Zipf 0.99. hdtx has no switch for its merged validation and commit, so \"off\" is " +
-			"FORD's commit and \"on\" is hdtx's under the same CAS lock.",
+			"FORD's commit and \"on\" is hdtx's under a CAS lock. On a held lock the first aborts and the second waits, which counts too.",
 		axis: "Writes, %", steps: sweep(func(n int) step { return micro(2, n, 0, smallValue, skewed) }, writeRatios...),
 		systems: []system{hdtx, casLock, ford}, plots: []metric{meanLatency, throughput, rounds},
 		claims: []claim{{metric: meanLatency, of: casLock, against: ford, ratio: less(67.7)}},
@@ -179,8 +179,8 @@ var experiments = []experiment{
 	{
 		name: "crossover", title: "When the merged commit stops paying",
 		note: "Not in the paper. A merged commit that fails validation has sent its log entry for nothing. 64 clients take 4 of " +
-			"100,000 records and write half, at a growing skew. hdtx under a CAS lock differs from FORD in its commit alone.",
-		axis: "Zipf exponent", steps: sweep(func(zipf float64) step { return micro(4, 50, 0, smallValue, zipf) }, 0, 0.6, 0.8, skewed, 1.2, 1.5),
+			"100,000 records and write half, at a growing skew. FORD validates apart from its commit, and aborts on a held lock, where hdtx waits.",
+		axis: "Zipf exponent", steps: sweep(func(zipf float64) step { return micro(4, 50, 0, smallValue, zipf) }, 0, 0.8, skewed, 1.2, 1.5, 2.5),
 		systems: []system{hdtx, casLock, ford}, plots: []metric{throughput, failedAttempts, bytesMoved},
 		answer: func(g grid) []string { return []string{g.crossover(casLock, ford), g.crossover(hdtx, ford)} },
 	},

@@ -23,6 +23,7 @@ type page struct {
 	// CPUBound counts the comparisons whose hdtx run was limited by the processor.
 	CPUBound      int
 	Enough, Noise float64
+	Busy          bool
 	Sections      []section
 }
 
@@ -68,6 +69,7 @@ func countVerdicts(comparisons []Comparison) (tallies []tally) {
 func (s *study) writeHTML(to io.Writer) error {
 	comparisons := s.comparisons()
 	p := page{Setup: s.Setup, Runs: len(s.runs), Pending: s.pending(), Verdicts: countVerdicts(comparisons), Enough: 100 * enough, Noise: 100 * noise}
+	p.Busy = s.Load > float64(s.Cores)/2
 	p.Failed = slices.DeleteFunc(slices.Clone(s.runs), func(r *Run) bool { return r.Report != nil })
 	for _, c := range comparisons {
 		if c.CPUBound != nil && *c.CPUBound {
@@ -83,6 +85,12 @@ func (s *study) writeHTML(to io.Writer) error {
 func (g grid) section() section {
 	s := section{Name: g.name, Title: g.title, Note: g.note, Axis: g.axis, Comparisons: g.comparisons(), Answers: g.answers()}
 	s.Verdicts = countVerdicts(s.Comparisons)
+	// Neighbouring comparisons often rest on the same runs.
+	var said []string
+	for i, c := range s.Comparisons {
+		s.Comparisons[i].Why = slices.DeleteFunc(c.Why, func(reason string) bool { return slices.Contains(said, reason) })
+		said = append(said, s.Comparisons[i].Why...)
+	}
 	for _, of := range g.systems {
 		s.Legend = append(s.Legend, legendEntry{of.name, of.color})
 	}

@@ -26,6 +26,8 @@ type Setup struct {
 	Workers  int           `json:"workers"`
 	Warmup   time.Duration `json:"warmup_ns"`
 	Duration time.Duration `json:"duration_ns"`
+	// Load is the machine's load average at the start.
+	Load float64 `json:"load"`
 	// Chains is the --release of the runs that use chains.
 	Chains string `json:"chains"`
 	// Flags are added to each command.

@@ -118,17 +118,24 @@ func TestVerdictsAndReasonsFollowTheCounts(t *testing.T) {
 		t.Errorf("%+v", toFarm)
 	}
 	wantText(t, o.html, true, "would give 2.50×, which is enough", "CPU-bound: at twice the round trip, hdtx keeps 100%")
+
+	ceiling := 1000.0
+	o = reproduce(t.Context(), t, func(p point.Point) (*bench.Report, error) { ceiling *= 2; return byRounds(ceiling)(p) }, "tpcc")
+	wantText(t, o.html, true, "not steady")
+	wantText(t, o.html, false, "CPU-bound")
 }
 
 func TestTheCrossoverIsWhereTheLeadEnds(t *testing.T) {
 	o := reproduce(t.Context(), t, func(p point.Point) (*bench.Report, error) {
 		zipf, _ := strconv.ParseFloat(flagOf(p, "--zipf"), 64)
 		r := model(p, map[string]float64{"ford": 3, "cas": 2 + 0.9*zipf, "": 2}[flagOf(p, "--protocol")], math.Inf(1))
-		r.RetriesPerCommit = zipf
+		if r.RetriesPerCommit = zipf; zipf == 0 {
+			r.CommittedPerSec = 1000
+		}
 		return r, nil
 	}, "crossover")
 	wantText(t, o.Answers["crossover"][0], true, "stops paying between", "44.4% of its attempts fail (Zipf exponent: 0.8) and 1.04×", "49.7%")
-	wantText(t, o.Answers["crossover"][1], true, "still pays", "1.50×", "60.0%")
+	wantText(t, o.Answers["crossover"][1], true, "still pays", "1.50×", "71.4%", "not pay at the lower skew of 0 (1.00×).")
 }
 
 func TestTheCostOfPrioritiesLeavesTheirOwnLatencyOut(t *testing.T) {

@@ -86,6 +86,7 @@ Without --etcd, bench starts memory nodes of its own and throws them away afterw
 		}
 		cmd.AddCommand(sub)
 	}
+	cmd.AddCommand(newPaperCommand())
 	return cmd
 }
 

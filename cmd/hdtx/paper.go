@@ -15,6 +15,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"golang.org/x/sys/unix"
 
 	"github.com/hdtx/hdtx/bench"
 	"github.com/hdtx/hdtx/bench/paper"
@@ -22,16 +23,6 @@ import (
 	"github.com/hdtx/hdtx/compute"
 	"github.com/hdtx/hdtx/internal/layout"
 )
-
-// This runs after bench.go's, since files are initialized in the order of their names.
-func init() {
-	register(func(a *app) *cobra.Command {
-		parent, _, _ := a.root.Find([]string{"bench"})
-		a.root.RemoveCommand(parent)
-		parent.AddCommand(newPaperCommand())
-		return parent
-	})
-}
 
 const (
 	paperRTT     = 100 * time.Microsecond
@@ -118,6 +109,11 @@ func completePaperConfig(cmd *cobra.Command, c *paper.Config) (err error) {
 		}
 	}
 	c.Version, c.Started, c.Cores = version(), time.Now(), runtime.GOMAXPROCS(0)
+	var system unix.Sysinfo_t
+	if err := unix.Sysinfo(&system); err != nil {
+		return err
+	}
+	c.Load = float64(system.Loads[0]) / (1 << unix.SI_LOAD_SHIFT)
 	c.Dir = cmp.Or(c.Dir, c.Started.Format("paper-20060102-150405"))
 	forWorkers := c.Cores
 	if !local { // The memory nodes need cores too.
