@@ -14,8 +14,8 @@ import (
 	"github.com/hdtx/hdtx/verbs"
 )
 
-// openOn returns a throw-away store with two replicas and emulated chains.
-func openOn(t *testing.T, fabric string) *compute.DB {
+// openOn returns a throw-away store with two replicas.
+func openOn(t *testing.T, fabric string, release compute.Release) *compute.DB {
 	t.Helper()
 	const size = 64 << 20
 	check := func(err error) {
@@ -35,7 +35,7 @@ func openOn(t *testing.T, fabric string) *compute.DB {
 	}
 	listen.Heartbeat.Timeout = 20 * time.Second
 	options := compute.Options{
-		Durability: compute.Memory, Replicas: 2, Workers: 1, Release: compute.ReleaseEmulated, Secret: listen.Secret, FailureTimeout: listen.Heartbeat.Timeout,
+		Durability: compute.Memory, Replicas: 2, Workers: 1, Release: release, Secret: listen.Secret, FailureTimeout: listen.Heartbeat.Timeout,
 	}
 	for fabric != "local" && len(options.Addrs) < options.Replicas {
 		node := benchtest.Must(memnode.Open(memnode.Options{Durability: compute.Memory, Size: size}))
@@ -49,21 +49,26 @@ func openOn(t *testing.T, fabric string) *compute.DB {
 	return db
 }
 
-// largeValues has images that are worth a chain.
+// largeValues has images that are worth a chain. Some transactions only read, since runAll waits for each type.
 func largeValues() bench.Workload {
-	return must(micro.New(micro.Options{Keys: 500, Records: 4, Writes: 100, Priority: 20, ValueSize: 1024}))
+	return must(micro.New(micro.Options{Keys: 500, Records: 4, Writes: 50, Priority: 20, ValueSize: 1024}))
 }
 
-func runEmulated(t *testing.T, fabric string) {
+// cutShort says to run the least, since an emulated guest takes milliseconds for each chain.
+func cutShort() bool {
+	return os.Getenv("HDTX_TEST_SLOW") == "1" && os.Getenv("HDTX_TEST_LONG") != "1"
+}
+
+func runEach(t *testing.T, fabric string, release compute.Release) {
 	all := []bench.Workload{largeValues()}
 	for _, tc := range workloads {
-		if os.Getenv("HDTX_TEST_SLOW") != "1" { // An emulated guest takes milliseconds for each chain.
+		if !cutShort() {
 			all = append(all, tc.make())
 		}
 	}
 	for _, w := range all {
 		t.Run(w.Spec().Name, func(t *testing.T) {
-			db := openOn(t, fabric)
+			db := openOn(t, fabric, release)
 			if report, err := runAll(t.Context(), db, w, bench.Config{}); err != nil || report.Check != bench.CheckOK {
 				t.Fatalf("report %+v, error %v", report, err)
 			}
@@ -74,6 +79,13 @@ func runEmulated(t *testing.T, fabric string) {
 	}
 }
 
-func TestEachWorkloadPassesWithChainsOnLocal(t *testing.T) { runEmulated(t, "local") }
-func TestEachWorkloadPassesWithChainsOnTCP(t *testing.T)   { runEmulated(t, "tcp") }
-func TestVerbsEachWorkloadPassesWithChains(t *testing.T)   { runEmulated(t, "verbs") }
+func TestEachWorkloadPassesWithChainsOnLocal(t *testing.T) {
+	runEach(t, "local", compute.ReleaseEmulated)
+}
+func TestEachWorkloadPassesWithChainsOnTCP(t *testing.T) { runEach(t, "tcp", compute.ReleaseEmulated) }
+func TestVerbsEachWorkloadPassesWithChains(t *testing.T) {
+	runEach(t, "verbs", compute.ReleaseEmulated)
+}
+func TestVerbsEachWorkloadPassesWithoutChains(t *testing.T) {
+	runEach(t, "verbs", compute.ReleaseRemote)
+}

@@ -68,9 +68,9 @@ func (c *client) awaitCount(want uint64) {
 	}
 }
 
-// longRun wraps the queues' indexes or, on an emulated machine, only the queues.
+// longRun wraps the queues' indexes. On an emulated machine it wraps only the queues, except under "test-verbs --long".
 func longRun() uint64 {
-	if os.Getenv("HDTX_TEST_SLOW") == "1" {
+	if os.Getenv("HDTX_TEST_SLOW") == "1" && os.Getenv("HDTX_TEST_LONG") != "1" {
 		return 2 * offload.Depth
 	}
 	return selfTestChains
@@ -89,6 +89,7 @@ func TestVerbsChainsRunPastTheIndexWrap(t *testing.T) {
 				t.Fatalf("%d chains were counted, but not all have copied", sent)
 			}
 		}
+		t.Logf("%d chains ran on one connection", binary.LittleEndian.Uint64(c.buffer.Bytes))
 	})
 }
 
