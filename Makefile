@@ -3,9 +3,11 @@ TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hdtx
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 NFPM_VERSION := v2.43.4
 NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
+BENCHSTAT_VERSION := v0.0.0-20260929162123-406019bb8b68
+BENCHSTAT := $(TOOLS)/benchstat-$(BENCHSTAT_VERSION)/benchstat
 SHELL_SCRIPTS = $(shell grep -rlIE '^.!/(usr/)?bin/(env )?(ba)?sh' --exclude-dir=.git --exclude-dir=bin --exclude-dir=dist --exclude='*.md' --exclude='*.go' .)
 
-.PHONY: demo build package test test-verbs test-install test-systemd lint chaos clean
+.PHONY: demo build package test test-verbs test-install test-systemd lint chaos bench clean
 
 # SmallBank on an embedded cluster. Needs only Go.
 demo:
@@ -52,6 +54,13 @@ chaos:
 	go test -tags verbs -c -o bin/chaos.test ./internal/chaos
 	bin/chaos.test -test.v -test.run 'Chaos$$' -faults 200
 	RXE_MEM=4G RXE_TIMEOUT=3600 scripts/rxe-guest env HDTX_TEST_VERBS=1 HDTX_TEST_SLOW=1 bin/chaos.test -test.v -test.run ChaosVerbs -faults 5
+	scripts/test-verbs --long
+
+# The speed suite. It takes BASE=<git ref>, ONLY=<regexp>, COUNT and DURATION: see docs/benchmarks.md.
+bench: override export ONLY := $(value ONLY)
+bench: $(BENCHSTAT)
+	scripts/install-deps test
+	scripts/bench-suite $(BENCHSTAT)
 
 clean:
 	rm -rf bin dist
@@ -61,3 +70,6 @@ $(GOLANGCI_LINT):
 
 $(NFPM):
 	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
+
+$(BENCHSTAT):
+	GOBIN=$(@D) go install golang.org/x/perf/cmd/benchstat@$(BENCHSTAT_VERSION)
