@@ -118,6 +118,16 @@ var faults = []fault{
 		n.killAndOutlast(p)
 		check(os.RemoveAll(p.spec.Node.Dir))
 	}},
+	{"kill every member, and restore a snapshot of a memory node", func(n nemesis) {
+		n.awaitWhole(len(n.memory))
+		p := n.pick(n.memory)
+		snapshot := p.snapshot()
+		n.awaitCommits(n.members()...)
+		n.awaitWhole(len(n.memory))
+		kill(append(n.members(), p)...)
+		check(os.RemoveAll(p.spec.Node.Dir))
+		check(os.Rename(snapshot, p.spec.Node.Dir))
+	}},
 	{"restart a memory node cleanly", func(n nemesis) { end(syscall.SIGTERM, n.pick(n.memory)) }},
 	{"restart a member cleanly", func(n nemesis) { end(syscall.SIGTERM, n.pick(n.members())) }},
 	{"pause a member", func(n nemesis) { n.pick(n.members()).pause(); n.linger() }},

@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 // process is a node that runs as a child of the test, and can be started again and again.
@@ -77,6 +79,18 @@ func (p *process) signal(signal syscall.Signal) {
 
 func (p *process) pause()  { p.signal(syscall.SIGSTOP) }
 func (p *process) resume() { p.signal(syscall.SIGCONT) }
+
+// snapshot returns a copy of a memory node's directory at one instant.
+func (p *process) snapshot() string {
+	p.pause()
+	defer p.resume()
+	var stopped unix.Siginfo
+	for errors.Is(unix.Waitid(unix.P_PID, p.cmd.Process.Pid, &stopped, unix.WSTOPPED, nil), unix.EINTR) {
+	}
+	copied := p.spec.Node.Dir + ".snapshot"
+	check(exec.Command("cp", "-a", "--sparse=always", p.spec.Node.Dir, copied).Run())
+	return copied
+}
 
 // end sends a signal to the processes that run, and waits for them. One that ends in any other way fails the test.
 func end(signal syscall.Signal, processes ...*process) {
