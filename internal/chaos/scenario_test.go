@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/history"
 )
 
@@ -42,7 +44,14 @@ func noError(t testing.TB, err error) {
 	}
 }
 
-// A directory that is put back to a moment within the last epoch is a fault that the cluster cannot see.
+// jamTally leaves a memory node with a tally that cannot be raised.
+func (r *rig) jamTally(p *process) {
+	node := must(control.Dial(r.t.Context(), *p.addr.Load(), control.Options{Heartbeat: control.Heartbeat{Timeout: r.timeout}}))
+	check(node.RaiseTally(r.t.Context(), r.view().State.Config.Epoch, control.Tally{Own: math.MaxUint64}))
+	check(node.Close())
+}
+
+// The judge must find an old copy of a directory that the cluster has been kept from seeing.
 func TestRolledBackDirectoriesAreCaught(t *testing.T) {
 	for want, nodes := range map[error]int{history.ErrViolation: replicas, errUnsound: 1} {
 		t.Run(fmt.Sprint(nodes, " of ", replicas), func(t *testing.T) {
@@ -56,6 +65,9 @@ func TestRolledBackDirectoriesAreCaught(t *testing.T) {
 				noError(t, c.db.Close())
 			}
 			work()
+			for _, p := range r.memory {
+				r.jamTally(p)
+			}
 			for _, p := range r.memory[:nodes] {
 				check(exec.Command("cp", "-a", p.spec.Node.Dir, p.spec.Node.Dir+".old").Run()) // It keeps the files sparse.
 			}
