@@ -61,7 +61,7 @@ func TestBuildsAlternateAndACliffBringsItsBase(t *testing.T) {
 	if first := (*commands)[0]; !strings.HasPrefix(first, "memnic --rtt 3000 taskset -c 5 base/hdtx tatp") || !strings.HasSuffix(first, "--node-cpus 2") {
 		t.Errorf("ran %s", first)
 	}
-	if results := s.builds[1].results.(*strings.Builder).String(); strings.Count(results, "3-replicas 250 250 commits/s 0.250 x-base") != 2 {
+	if results := s.builds[1].results.(*strings.Builder).String(); strings.Count(results, "3-replicas 250 250 commits/s 25.0 %-of-base") != 2 {
 		t.Errorf("results:\n%s", results)
 	}
 }

@@ -135,7 +135,7 @@ func (s *suite) runCase(ctx context.Context, b *build, c workloadCase) (string, 
 func resultLines(name string, r *bench.Report, baseRate float64) string {
 	text := fmt.Sprintf("pkg: hdtx bench\nBenchmark%s %d %.0f commits/s", name, r.Committed, r.CommittedPerSec)
 	if baseRate > 0 {
-		text += fmt.Sprintf(" %.3f x-base", r.CommittedPerSec/baseRate)
+		text += fmt.Sprintf(" %.1f %%-of-base", 100*r.CommittedPerSec/baseRate)
 	}
 	each := r.PerCommit
 	return text + fmt.Sprintf(" %.0f p50-ns %.0f p99-ns %.3f rounds/op %.2f requests/op %.2f atomics/op %.0f wire-B/op %.4f allocs/op\n",
