@@ -36,7 +36,7 @@ const (
 )
 
 var resources = []resource{
-	liveHeap:       {"live heap", "go_memstats_heap_alloc_bytes", 512 << 10},
+	liveHeap:       {"live heap", "go_memstats_heap_alloc_bytes", 1 << 20}, // A worker takes buffers 512 KiB at a time.
 	residentMemory: {"RSS", "process_resident_memory_bytes", 4 << 20},
 	goroutines:     {"goroutines", "go_goroutines", 4},
 	descriptors:    {"descriptors", "process_open_fds", 4},
@@ -67,8 +67,9 @@ func describeFootprint(used []float64) string {
 		used[liveHeap]/1e6, used[residentMemory]/1e6, used[goroutines], used[descriptors])
 }
 
-// growth names the resources whose least use in the last third of the samples is well above that in the second.
-// A leak raises the least use, and work in flight does not.
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
+
+// growth names the resources whose median use in the last third of the samples is well above that in the second.
 func growth(samples [][]float64) (grown []string) {
 	third := len(samples) / 3
 	for i, r := range resources {
@@ -76,7 +77,7 @@ func growth(samples [][]float64) (grown []string) {
 		for _, sample := range samples {
 			series = append(series, sample[i])
 		}
-		if before, after := slices.Min(series[third:2*third]), slices.Min(series[2*third:]); after > before+r.slack {
+		if before, after := median(series[third:2*third]), median(series[2*third:]); after > before+r.slack {
 			grown = append(grown, fmt.Sprintf("%s from %.0f to %.0f", r.name, before, after))
 		}
 	}
