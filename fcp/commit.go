@@ -35,6 +35,15 @@ func (t *Txn) Write(h Handle, stamp uint64, tag uint16, parts ...[]byte) {
 	t.c.config.Seed.Seal(t.objects[h].Addr, image, stamp, tag)
 }
 
+// Patch is Write for an object that keeps all of the image that was read but its last bytes.
+func (t *Txn) Patch(h Handle, stamp uint64, tail []byte) {
+	o := &t.objects[h]
+	image := t.reserve(h, len(o.Image))
+	kept := copy(image, o.Image[:len(o.Image)-len(tail)])
+	copy(image[kept:], tail)
+	t.c.config.Seed.Restamp(o.Addr, image, stamp)
+}
+
 // Free zeroes the header of a locked object.
 func (t *Txn) Free(h Handle) { clear(t.reserve(h, layout.HeaderSize)) }
 

@@ -14,7 +14,7 @@ enum {
 	MAX_CHAIN = 512,
 	MAX_POLL = 32,
 	MAX_UNANSWERED = UINT32_MAX >> HDTX_DELIVERED_BITS, // what a report can count
-	SIGNAL_BYTES = 1 << 20, // long transfers show progress this often, or they could miss the deadline
+	SIGNAL_BYTES = 1 << 20, // ends a chain: long transfers must show progress, or they could miss the deadline
 	KEPT_BACKLOG = 1 << 14, // a backlog that has grown past this many requests is freed once empty
 };
 
@@ -59,17 +59,26 @@ static void fail(struct hdtx_conn *c, enum hdtx_failure failure, int cause)
 
 // ---- Posting ----
 
-static inline bool is_valid(const struct hdtx_endpoint *e, uint64_t target_size, const struct hdtx_request *r)
+static inline bool fits_buffer(const struct buffer *buffers, uint32_t count, const struct hdtx_request *r)
 {
-	if (r->buffer >= e->buffer_count || (uint64_t)r->local + r->length > e->buffers[r->buffer].size || !r->length)
-		return false;
-	if (r->op == HDTX_SEND)
-		return r->length <= HDTX_MAX_MESSAGE;
-	if (r->remote > target_size || r->length > target_size - r->remote)
+	return r->buffer < count && (uint64_t)r->local + r->length <= buffers[r->buffer].size;
+}
+
+// For any request but a Send.
+static inline bool fits_target(uint64_t size, const struct hdtx_request *r)
+{
+	uint64_t end;
+	if (__builtin_add_overflow(r->remote, r->length, &end) || end > size)
 		return false;
 	if (r->op <= HDTX_WRITE)
-		return r->length <= HDTX_MAX_TRANSFER;
+		return r->length - 1 < HDTX_MAX_TRANSFER;
 	return r->op <= HDTX_COMPARE_SWAP && r->length == 8 && (r->remote | r->local) % 8 == 0;
+}
+
+static bool is_valid(const struct hdtx_conn *c, const struct hdtx_request *r)
+{
+	return fits_buffer(c->endpoint->buffers, c->endpoint->buffer_count, r) &&
+	       (r->op == HDTX_SEND ? r->length - 1 < HDTX_MAX_MESSAGE : fits_target(c->target.size, r));
 }
 
 // Returns how much of a transfer one work request can carry. SoftRoCE copies with the kernel's
@@ -83,40 +92,111 @@ static inline uint32_t first_part(const struct hdtx_target *target, uint64_t off
 	return offset % 8 || length < 8 ? min(length, 8 - offset % 8) : length & ~7u;
 }
 
-// Fills a link with the part of r that begins `done` bytes in and lies within one piece of the target.
-static inline void fill(struct hdtx_conn *c, struct link *link, const struct hdtx_request *r, uint32_t done, uint32_t length)
+// chain is a chain that is being filled. It copies what every link needs, since the compiler
+// would otherwise load that again after each store to a link.
+struct chain {
+	struct link *link, *end;
+	const struct buffer *buffers;
+	uint32_t buffer_count, max_inline;
+	struct hdtx_target target;
+	uint64_t id; // of an unsignalled link, whose completion can only be a failure
+	uint64_t unsignalled_bytes;
+	unsigned read_flags; // a fence, if the next Read follows an atomic
+};
+
+// Fills the next link with the part of r that begins `done` bytes in.
+static inline struct ibv_send_wr *add_link(struct chain *chain, const struct hdtx_request *r, uint32_t done, uint32_t length)
 {
-	const struct buffer *buffer = &c->endpoint->buffers[r->buffer];
-	struct ibv_send_wr *wr = &link->wr;
-	link->sge = (struct ibv_sge){buffer->address + r->local + done, length, buffer->lkey};
-	unsigned flags = length <= c->max_inline ? IBV_SEND_INLINE : 0;
-	if (r->op == HDTX_SEND) {
-		wr->opcode = IBV_WR_SEND_WITH_IMM;
-		wr->imm_data = htonl(c->acknowledged = c->reports);
-		// A node whose card runs chains wakes only for these, to post more.
-		wr->send_flags = flags | (++c->sent % (HDTX_WINDOW / 2) ? 0 : IBV_SEND_SOLICITED);
-		return;
-	}
+	const struct buffer *buffer = &chain->buffers[r->buffer];
+	struct link *link = chain->link++;
+	link->sge.addr = buffer->address + r->local + done;
+	link->sge.length = length;
+	link->sge.lkey = buffer->lkey;
+	link->wr.wr_id = chain->id;
+	chain->unsignalled_bytes += length;
+	return &link->wr;
+}
+
+// The part must lie within one piece of the target.
+static inline __attribute__((always_inline)) void add_part(struct chain *chain, const struct hdtx_request *r, uint32_t done, uint32_t length)
+{
 	uint64_t offset = r->remote + done;
-	uint32_t rkey = c->target.keys[offset >> c->target.piece_shift];
-	if (r->op > HDTX_WRITE) {
-		wr->opcode = r->op == HDTX_FETCH_ADD ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
+	uint32_t rkey = chain->target.keys[offset >> chain->target.piece_shift];
+	uint8_t op = r->op;
+	struct ibv_send_wr *wr = add_link(chain, r, done, length);
+	if (op > HDTX_WRITE) {
+		wr->opcode = op == HDTX_FETCH_ADD ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
 		wr->send_flags = 0;
-		wr->wr.atomic.remote_addr = c->target.base + offset;
+		wr->wr.atomic.remote_addr = chain->target.base + offset;
 		wr->wr.atomic.compare_add = r->operand;
 		wr->wr.atomic.swap = r->swap;
 		wr->wr.atomic.rkey = rkey;
-		c->atomic_unfenced = c->target.fence_reads;
+		chain->read_flags = chain->target.fence_reads ? IBV_SEND_FENCE : 0;
 		return;
 	}
-	if (r->op == HDTX_READ) {
-		flags = c->atomic_unfenced ? IBV_SEND_FENCE : 0;
-		c->atomic_unfenced = false;
-	}
-	wr->opcode = r->op == HDTX_READ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-	wr->send_flags = flags;
-	wr->wr.rdma.remote_addr = c->target.base + offset;
+	wr->wr.rdma.remote_addr = chain->target.base + offset;
 	wr->wr.rdma.rkey = rkey;
+	if (op == HDTX_READ) {
+		wr->opcode = IBV_WR_RDMA_READ;
+		wr->send_flags = chain->read_flags;
+		chain->read_flags = 0;
+	} else {
+		wr->opcode = IBV_WR_RDMA_WRITE;
+		wr->send_flags = length <= chain->max_inline ? IBV_SEND_INLINE : 0;
+	}
+}
+
+// Returns at most how many links a transfer needs beyond the first.
+static inline uint64_t cuts(const struct hdtx_target *target, const struct hdtx_request *r)
+{
+	uint64_t pieces = ((r->remote + r->length - 1) >> target->piece_shift) - (r->remote >> target->piece_shift);
+	return pieces + (target->split_odd_ends && (r->remote | r->length) % 8 ? 2 : 0);
+}
+
+// Adds the requests that are valid and need one link, which nearly all are, and returns the first that is left.
+static const struct hdtx_request *add_plain(struct chain *filling, const struct hdtx_request *r, const struct hdtx_request *end)
+{
+	struct chain chain = *filling;
+	end = r + min(end - r, chain.end - chain.link);
+	const uint64_t piece = 1ull << chain.target.piece_shift, odd = chain.target.split_odd_ends ? 7 : 0;
+	for (; r < end && chain.unsignalled_bytes < SIGNAL_BYTES; r++) {
+		if (!fits_buffer(chain.buffers, chain.buffer_count, r) || !fits_target(chain.target.size, r) ||
+		    ((r->remote + r->length - 1) ^ r->remote) >= piece || (r->remote | r->length) & odd)
+			break;
+		add_part(&chain, r, 0, r->length);
+	}
+	*filling = chain;
+	return r;
+}
+
+// Adds any request, unless it is invalid or lacks room or credit.
+static bool add_any(struct hdtx_conn *c, struct chain *chain, const struct hdtx_request *r)
+{
+	if (!is_valid(c, r)) {
+		if (c->posted == c->retired && chain->link == c->endpoint->chain) { // as on a NIC, the requests before it finish first
+			c->refused = *r;
+			fail(c, HDTX_FAILED_REQUEST, 0);
+		}
+		return false;
+	}
+	if (r->op == HDTX_SEND) {
+		if (c->sent - c->delivered == HDTX_WINDOW || c->sent - c->answered == MAX_UNANSWERED)
+			return false;
+		struct ibv_send_wr *wr = add_link(chain, r, 0, r->length);
+		wr->opcode = IBV_WR_SEND_WITH_IMM;
+		wr->imm_data = htonl(c->acknowledged = c->reports);
+		wr->send_flags = r->length <= c->max_inline ? IBV_SEND_INLINE : 0;
+		if (++c->sent % (HDTX_WINDOW / 2) == 0) // A node whose card runs chains wakes only for these, to post more.
+			wr->send_flags |= IBV_SEND_SOLICITED;
+		return true;
+	}
+	if (cuts(&c->target, r) >= (uint64_t)(chain->end - chain->link))
+		return false;
+	for (uint32_t done = 0, length; done < r->length; done += length) {
+		length = first_part(&c->target, r->remote + done, r->length - done);
+		add_part(chain, r, done, length);
+	}
+	return true;
 }
 
 // Posts as one chain the requests that can go now, and returns how many they were.
@@ -124,58 +204,25 @@ static inline void fill(struct hdtx_conn *c, struct link *link, const struct hdt
 static size_t post_chain(struct hdtx_conn *c, const struct hdtx_request *requests, size_t count, bool from_backlog)
 {
 	struct hdtx_endpoint *e = c->endpoint;
-	const uint32_t shift = c->target.piece_shift;
-	const uint64_t slot = c->slot, size = c->target.size;
-	const bool idle = c->posted == c->retired;
-	struct link *link = e->chain, *end = link + min(c->depth - (c->posted - c->retired), MAX_CHAIN);
-	uint64_t posted = c->posted, batches = c->batches, unsignalled_bytes = 0;
-	if (idle)
-		c->atomic_unfenced = false;
-
-	size_t taken = 0;
-	for (; taken < count && link < end; taken++) {
-		const struct hdtx_request *r = &requests[taken];
-		if (!is_valid(e, size, r)) {
-			if (idle && !taken) { // as on a NIC, the requests before it finish first
-				c->refused = *r;
-				fail(c, HDTX_FAILED_REQUEST, 0);
-			}
-			break;
-		}
-		uint32_t done = 0;
-		if (r->op == HDTX_SEND) {
-			if (c->sent - c->delivered == HDTX_WINDOW || c->sent - c->answered == MAX_UNANSWERED)
-				break;
-		} else {
-			uint64_t cuts = ((r->remote + r->length - 1) >> shift) - (r->remote >> shift); // at most
-			if (c->target.split_odd_ends && (r->remote | r->length) % 8)
-				cuts += 2;
-			if (cuts >= (uint64_t)(end - link))
-				break;
-			for (; cuts; cuts--, link++) {
-				uint32_t length = first_part(&c->target, r->remote + done, r->length - done);
-				if (done + length == r->length)
-					break;
-				fill(c, link, r, done, length);
-				link->wr.wr_id = work_request_id(slot, ++posted, batches);
-				done += length;
-			}
-		}
-		fill(c, link, r, done, r->length - done);
-		batches += from_backlog ? r->ends_batch : taken == count - 1;
-		link->wr.wr_id = work_request_id(slot, ++posted, batches);
-		if ((unsignalled_bytes += r->length) >= SIGNAL_BYTES) {
-			link->wr.send_flags |= IBV_SEND_SIGNALED;
-			unsignalled_bytes = 0;
-		}
-		link++;
-	}
+	struct chain chain = {
+		.link = e->chain, .end = e->chain + min(c->depth - (c->posted - c->retired), MAX_CHAIN),
+		.buffers = e->buffers, .buffer_count = e->buffer_count, .max_inline = c->max_inline, .target = c->target,
+		.id = work_request_id(c->slot, 0, 0), .read_flags = c->atomic_unfenced && c->posted != c->retired ? IBV_SEND_FENCE : 0,
+	};
+	const struct hdtx_request *r = requests, *end = requests + count;
+	while ((r = add_plain(&chain, r, end)) < end && chain.link < chain.end && chain.unsignalled_bytes < SIGNAL_BYTES && add_any(c, &chain, r))
+		r++;
+	size_t taken = r - requests;
 	if (!taken)
 		return 0;
 
-	c->posted = posted;
-	c->batches = batches;
-	struct ibv_send_wr *last = &link[-1].wr, *next = last->next, *bad;
+	c->atomic_unfenced = chain.read_flags;
+	c->posted += chain.link - e->chain;
+	for (size_t i = 0; from_backlog && i < taken; i++)
+		c->batches += requests[i].ends_batch;
+	c->batches += !from_backlog && taken == count;
+	struct ibv_send_wr *last = &chain.link[-1].wr, *next = last->next, *bad;
+	last->wr_id = work_request_id(c->slot, c->posted, c->batches);
 	last->send_flags |= IBV_SEND_SIGNALED;
 	last->next = NULL;
 	int error = ibv_post_send(c->qp, &e->chain->wr, &bad);

@@ -66,8 +66,13 @@ func (s Seed) Intact(a Addr, o Object) bool {
 
 // Seal writes the header of o, whose payload is the rest of it.
 func (s Seed) Seal(a Addr, o Object, stamp uint64, tag uint16) {
-	binary.LittleEndian.PutUint64(o, uint64(NewVersion(stamp, 0)))
 	binary.LittleEndian.PutUint64(o[16:], uint64(s.mark(a))<<32|uint64(tag)<<16|uint64(len(o)-HeaderSize))
+	s.Restamp(a, o, stamp)
+}
+
+// Restamp is Seal for an object that has its third word already.
+func (s Seed) Restamp(a Addr, o Object, stamp uint64) {
+	binary.LittleEndian.PutUint64(o, uint64(NewVersion(stamp, 0)))
 	binary.LittleEndian.PutUint64(o[8:], s.checksum(a, o))
 }
 

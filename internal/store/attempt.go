@@ -105,7 +105,7 @@ func (t *Txn) restart() {
 		switch {
 		case e.state != resolved:
 		case e.touched || t.phase == running && len(t.entries) <= 2*MaxTxRecords:
-			t.ask(int32(i))
+			t.ask(e)
 		default: // Only an earlier run wanted it.
 			e.state = idle
 		}
@@ -176,6 +176,9 @@ func (t *Txn) jobsDone() bool {
 // Fetch reports whether everything that was asked for is at hand, or the transaction has failed.
 func (t *Txn) Fetch() bool {
 	for t.attempt() {
+		if len(t.wanted)+len(t.scans) == 0 {
+			return true
+		}
 		if len(t.entries) > t.prefetched+2 {
 			t.prefetch()
 		}
@@ -183,15 +186,10 @@ func (t *Txn) Fetch() bool {
 		for i := range t.scans {
 			done = t.resolveScan(&t.scans[i]) && done
 		}
-		left := t.wanted[:0]
-		for _, i := range t.wanted {
-			if !t.resolve(&t.entries[i]) {
-				left = append(left, i)
-			}
-		}
-		if t.wanted = left; !t.x.Waiting() && done && len(left) == 0 {
+		t.resolveWanted()
+		if waiting := t.x.Waiting(); !waiting && done && len(t.wanted) == 0 {
 			return true
-		} else if t.x.Waiting() && len(t.jobs) == 0 {
+		} else if waiting && len(t.jobs) == 0 {
 			break
 		}
 	}
@@ -224,7 +222,7 @@ func (t *Txn) Commit() bool {
 			}
 			if e.dirty && e.state == idle || e.loose && (e.dirty || e.observed) {
 				e.loose = false
-				t.ask(int32(i))
+				t.ask(e)
 			}
 		}
 	}

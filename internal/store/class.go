@@ -71,6 +71,8 @@ func newRef(a layout.Addr, c class) ref { return ref(a>>3)<<7 | ref(c) }
 func (r ref) addr() layout.Addr { return layout.Addr(r>>7) << 3 }
 func (r ref) class() class      { return class(r & 0x7F) }
 
+func (r ref) withClass(c class) ref { return r&^0x7F | ref(c) }
+
 func getRef(b []byte) ref {
 	return ref(binary.LittleEndian.Uint32(b)) | ref(binary.LittleEndian.Uint16(b[4:]))<<32
 }

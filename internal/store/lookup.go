@@ -28,6 +28,57 @@ func (t *Txn) usable(table *Table) (*tableState, error) {
 	return ts, nil
 }
 
+// resolveWanted moves each wanted entry on. Nearly all are small records of open tables at
+// cached addresses, which need only askAtHint and then foundAtHint.
+func (t *Txn) resolveWanted() {
+	left := 0
+	for _, i := range t.wanted {
+		e := &t.entries[i]
+		switch {
+		case e.asked:
+			if t.foundAtHint(e) || t.resolve(e) {
+				continue
+			}
+		case t.s.isOpen(e.table.ID) && t.askAtHint(e, e.lock || t.locksReads()):
+		case t.resolve(e):
+			continue
+		}
+		t.wanted[left] = i
+		left++
+	}
+	t.wanted = t.wanted[:left]
+}
+
+// askAtHint reads the slot where the key was last seen, and reports whether there is one.
+func (t *Txn) askAtHint(e *entry, locked bool) bool {
+	if e.ref == 0 && !e.hinted {
+		e.ref, e.hinted = ref(t.s.addresses.get(e.hash)), true
+	}
+	if e.asked = e.ref != 0; e.asked {
+		e.record = t.readSlot(e.ref, locked)
+	}
+	return e.asked
+}
+
+// foundAtHint concludes if that slot has arrived, locked if need be, and holds the key with a small value.
+func (t *Txn) foundAtHint(e *entry) bool {
+	o := t.x.Object(e.record)
+	if !o.Ready() || !o.Live || e.lock && !o.Locked() || e.immutable || o.Err != nil || o.Image.Tag() != kindRecord.tag(len(e.key)) {
+		return false
+	}
+	c, table, rest := splitRecord(o.Image.Payload())
+	if !c.valid() || table != e.table.ID || len(rest) < len(e.key) {
+		return false
+	}
+	value := rest[len(e.key):]
+	if !bytes.Equal(rest[:len(e.key)], e.key) {
+		return false
+	}
+	t.x.Depend(e.record)
+	e.value, e.deletes, e.ref, e.large = value, 0, e.ref.withClass(c), false
+	return t.conclude(e, true, o.Stamp(), nil)
+}
+
 // resolve reports whether it has found out whether the key is present.
 func (t *Txn) resolve(e *entry) bool {
 	ts, err := t.usable(e.table)
@@ -54,15 +105,11 @@ func (t *Txn) resolve(e *entry) bool {
 func (t *Txn) lookUp(e *entry, ts *tableState, immutable bool) bool {
 	x := t.x
 	locked := !immutable && (e.lock || t.locksReads())
-	if e.ref == 0 && !e.hinted {
-		e.ref, e.hinted = ref(t.s.addresses.get(e.hash)), true
+	if !e.asked || locked && !x.Object(e.record).Locked() {
+		t.askAtHint(e, locked)
 	}
-	var r record
-	if e.ref != 0 {
-		if !e.asked || locked && !x.Object(e.record).Locked() {
-			e.record, _ = t.readSlot(e.ref, locked)
-			e.asked = true
-		}
+	if e.asked {
+		var r record
 		o := x.Object(e.record)
 		if o.Err == nil && !o.Ready() {
 			return false
@@ -127,15 +174,15 @@ func (t *Txn) lookUpInIndex(e *entry, ts *tableState, locked, immutable bool) bo
 	return t.conclude(e, false, 0, nil)
 }
 
-func (t *Txn) readSlot(r ref, locked bool) (fcp.Handle, *fcp.Object) {
-	before := t.x.Objects()
-	h := t.x.Read(r.addr(), r.class().size(), locked)
-	if t.x.Objects() > before {
-		if t.fetched += r.class().size(); t.fetched > maxFetched && t.phase == running {
+func (t *Txn) readSlot(r ref, locked bool) fcp.Handle {
+	before, size := t.x.Objects(), r.class().size()
+	h := t.x.Read(r.addr(), size, locked)
+	if int(h) == before {
+		if t.fetched += size; t.fetched > maxFetched && t.phase == running {
 			t.err = errFetchedTooMuch
 		}
 	}
-	return h, t.x.Object(h)
+	return h
 }
 
 // follow reads the record that an entry of a bucket points to.
@@ -143,7 +190,8 @@ func (t *Txn) follow(bucket fcp.Handle, to ref, locked bool, r *record) (h fcp.H
 	if t.err != nil {
 		return fcp.None, false, nil
 	}
-	h, o := t.readSlot(to, locked)
+	h = t.readSlot(to, locked)
+	o := t.x.Object(h)
 	if o.Err != nil || !o.Ready() {
 		return h, false, o.Err
 	}
@@ -167,7 +215,7 @@ func (t *Txn) found(e *entry, h fcp.Handle, r *record, immutable bool) bool {
 	} else {
 		t.x.Depend(h)
 	}
-	e.record, e.value, e.deletes, e.ref, e.large = h, value, 0, newRef(e.ref.addr(), r.class), len(r.extents) > 0
+	e.record, e.value, e.deletes, e.ref, e.large = h, value, 0, e.ref.withClass(r.class), len(r.extents) > 0
 	return t.conclude(e, true, stamp, nil)
 }
 
@@ -175,7 +223,8 @@ func (t *Txn) found(e *entry, h fcp.Handle, r *record, immutable bool) bool {
 func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
 	pieces, stamp := make([][]byte, 0, r.extents.count()+1), t.x.Object(head).Stamp()
 	for i := 0; i < r.extents.count() && t.err == nil; i++ {
-		h, o := t.readSlot(r.extents.at(i), false)
+		h := t.readSlot(r.extents.at(i), false)
+		o := t.x.Object(h)
 		if o.Err != nil {
 			return nil, o.Err
 		} else if !o.Ready() {

@@ -34,20 +34,28 @@ type record struct {
 // parse reports whether o is a record. The slices point into it.
 func (r *record) parse(o *fcp.Object) bool { return o.Live && r.parseImage(o.Image) }
 
+// splitRecord cuts a record's payload after the table's id. With no valid class, it is not a record.
+func splitRecord(p []byte) (c class, table uint32, rest []byte) {
+	if len(p) < 2 {
+		return 0, 0, nil
+	}
+	if p[1] < 0x80 {
+		return class(p[0]), uint32(p[1]), p[2:]
+	}
+	id, n := binary.Uvarint(p[1:])
+	if n <= 0 {
+		return 0, 0, nil
+	}
+	return class(p[0]), uint32(id), p[1+n:]
+}
+
 func (r *record) parseImage(image layout.Object) bool {
 	k, keySize := splitTag(image)
-	p := image.Payload()
-	if k != kindRecord && k != kindLarge || len(p) < 2 {
+	c, table, rest := splitRecord(image.Payload())
+	if k != kindRecord && k != kindLarge || !c.valid() || len(rest) < keySize {
 		return false
 	}
-	id, n := uint64(p[1]), 1
-	if id >= 0x80 {
-		id, n = binary.Uvarint(p[1:])
-	}
-	if n <= 0 || len(p) < 1+n+keySize {
-		return false
-	}
-	r.class, r.table, r.key, r.extents, r.tail = class(p[0]), uint32(id), p[1+n:1+n+keySize], nil, p[1+n+keySize:]
+	r.class, r.table, r.key, r.extents, r.tail = c, table, rest[:keySize], nil, rest[keySize:]
 	if k == kindLarge {
 		if len(r.tail) < 2 {
 			return false
@@ -58,7 +66,7 @@ func (r *record) parseImage(image layout.Object) bool {
 		}
 		r.extents, r.tail = r.tail[2:end], r.tail[end:]
 	}
-	return r.class.valid()
+	return true
 }
 
 // shapeOf returns the size of the record for a key and value, and how many extents go with it.

@@ -92,7 +92,7 @@ func (t *Txn) resolveScan(sc *scan) bool {
 	// An earlier run's write may have found a key that is newer than these buckets. It must be shown, and so watched.
 	for i := range t.entries {
 		if e := &t.entries[i]; e.blind && e.present && !e.dirty && e.table.ID == sc.table.ID && sc.from <= position(e.hash) && position(e.hash) < sc.to {
-			t.need(int32(i), false)
+			t.need(e, false)
 		}
 	}
 	return true
@@ -127,15 +127,14 @@ func (t *Txn) scanBucket(sc *scan, ts *tableState, from Cursor) (ready bool, err
 		if ready = ready && ok; !ok {
 			continue
 		}
-		i := t.find(sc.table, r.key, hash)
-		e := &t.entries[i]
+		e := t.find(sc.table, r.key, hash)
 		t.stale = t.stale || sc.observed && !e.observed && !e.dirty
 		if e.state != resolved || !e.present {
 			e.ref, e.asked = slot, false
-			t.ask(i)
+			t.ask(e)
 		}
 		if !e.dirty {
-			t.need(i, false)
+			t.need(e, false)
 		}
 	}
 	if ready && mutable {

@@ -49,6 +49,12 @@ func (s *Store) state(id uint32) *tableState {
 	return ts
 }
 
+// isOpen is a quick look, which may say no of a table that has not been used lately.
+func (s *Store) isOpen(id uint32) bool {
+	ts := s.recent[id%uint32(len(s.recent))]
+	return ts != nil && ts.id == id && ts.status == open
+}
+
 func (ts *tableState) know(st status, root layout.Addr) {
 	if ts.status = st; ts.segments == nil {
 		ts.segments = []segment{{page: uint32(root / layout.PageSize)}}

@@ -51,7 +51,7 @@ type txnScalars struct {
 	written  int  // bytes
 	writes   bool // some entry may be dirty
 	undoable bool
-	latest   int32 // the entry that it used last
+	next     int32 // the entry after the one that it used last
 
 	// Of the worker's side.
 	x          *fcp.Txn
@@ -80,10 +80,21 @@ const (
 
 // entry is one key of a transaction.
 type entry struct {
+	entryScalars
 	table *Table
 	key   []byte
-	hash  uint64
-	state entryState
+	err   error  // of the look-up
+	value []byte // if present
+
+	pending []byte // if dirty
+	extents refs   // of a large value, if planned
+}
+
+// entryScalars start as zero. They hold no pointer, which makes that cheap.
+type entryScalars struct {
+	hash   uint64
+	number int32 // in Txn.entries
+	state  entryState
 
 	lock     bool // it is, or was in an earlier run, meant to be written
 	touched  bool // by the current run
@@ -102,8 +113,6 @@ type entry struct {
 	record              fcp.Handle
 	deletes, lastDelete uint32 // of its bucket, if absent
 	stamp               uint64
-	value               []byte
-	err                 error
 
 	change
 	plan
@@ -117,12 +126,12 @@ func (e *entry) is(table *Table, key []byte) bool {
 type change struct {
 	dirty, deleted bool
 	wasPut         bool // even if it was deleted again
-	pending        []byte
 }
 
 type undone struct {
 	entry int32
 	change
+	pending []byte
 }
 
 func tooLarge(what string, size, limit int) error {
@@ -159,43 +168,63 @@ func (s *Store) prefetchAddress(table *Table, hash uint64) {
 }
 
 // find returns the key's entry, which it adds if need be.
-func (t *Txn) find(table *Table, key []byte, hash uint64) int32 {
+func (t *Txn) find(table *Table, key []byte, hash uint64) *entry {
 	number := hash
 	for i := t.index.Find(number); i >= 0; i = t.index.Find(number) {
-		if t.entries[i].is(table, key) {
-			return int32(i)
+		if e := &t.entries[i]; e.is(table, key) {
+			return e
 		}
 		number++
 	}
 	t.index.Add(number)
 	e := scratch.Extend(&t.entries)
-	*e = entry{}
-	e.table, e.key, e.hash, e.blind = table, t.arena.Copy(key), hash, true
-	return int32(len(t.entries) - 1)
+	e.entryScalars = entryScalars{}
+	e.number, e.hash, e.blind = int32(len(t.entries)-1), hash, true
+	e.table, e.err, e.key = table, nil, t.arena.Alloc(len(key))
+	copy(e.key, key)
+	return e
 }
 
 // use is find for the callback. Passing a limit fails the whole transaction, so that no part of it is written.
-func (t *Txn) use(table *Table, key []byte) (int32, error) {
-	if err := t.Problem(); err != nil {
-		return 0, err
+// It returns nil if there is a Problem.
+func (t *Txn) use(table *Table, key []byte) *entry {
+	if t.stale || t.err != nil {
+		return nil
+	}
+	// Callbacks tend to go through their keys in order, or to write what they have just read. That spares most a hash.
+	var e *entry
+	if next := uint(t.next); next < uint(len(t.entries)) && t.entries[next].is(table, key) {
+		e = &t.entries[next]
+	} else if e = t.useOutOfOrder(table, key); e == nil {
+		return nil
+	}
+	if t.next = e.number + 1; int(t.next) == len(t.entries) {
+		t.next = 0
+	}
+	if len(t.scans) > 0 {
+		t.noteScannedAbsence(e)
+	}
+	if !e.touched && t.touch(e) != nil {
+		return nil
+	}
+	return e
+}
+
+func (t *Txn) useOutOfOrder(table *Table, key []byte) *entry {
+	if n := int32(len(t.entries)); n > 0 {
+		latest := t.next - 1
+		if latest < 0 {
+			latest = n - 1
+		}
+		if e := &t.entries[latest]; e.is(table, key) {
+			return e
+		}
 	}
 	if len(key) > MaxKeySize {
-		return 0, t.Fail(CheckSizes(key, nil))
+		_ = t.Fail(CheckSizes(key, nil))
+		return nil
 	}
-	i := t.latest
-	if i >= int32(len(t.entries)) || !t.entries[i].is(table, key) {
-		// Callbacks tend to go through their keys in order, which spares most of them a hash.
-		if i++; i >= int32(len(t.entries)) {
-			i = 0
-		}
-		if len(t.entries) == 0 || !t.entries[i].is(table, key) {
-			i = t.find(table, key, hashKey(t.seed, table.ID, key))
-		}
-	}
-	if t.latest = i; len(t.scans) > 0 {
-		t.noteScannedAbsence(&t.entries[i])
-	}
-	return i, t.touch(&t.entries[i])
+	return t.find(table, key, hashKey(t.seed, table.ID, key))
 }
 
 func (t *Txn) touch(e *entry) error {
@@ -231,27 +260,27 @@ func (t *Txn) Problem() error {
 func (t *Txn) Stale() bool { return t.stale && t.err == nil }
 
 // need asks for an entry's value, and its lock if forUpdate. It reports whether they are at hand.
-func (t *Txn) need(i int32, forUpdate bool) bool {
-	e := &t.entries[i]
-	lacking := e.state == idle || e.blind || forUpdate && !e.lock
-	e.blind, e.lock = false, e.lock || forUpdate
-	if lacking {
-		t.ask(i)
+func (t *Txn) need(e *entry, forUpdate bool) bool {
+	if e.state == idle || e.blind || forUpdate && !e.lock {
+		e.blind, e.lock = false, e.lock || forUpdate
+		t.ask(e)
 	}
 	return e.state == resolved
 }
 
-func (t *Txn) ask(i int32) {
-	if e := &t.entries[i]; e.state != wanted {
+func (t *Txn) ask(e *entry) {
+	if e.state != wanted {
 		e.state = wanted
-		t.wanted = append(t.wanted, i)
+		t.wanted = append(t.wanted, e.number)
 	}
 }
 
 // Want asks for a key, and reports whether Get needs no Fetch first.
 func (t *Txn) Want(table *Table, key []byte, forUpdate bool) (ready bool, err error) {
-	i, err := t.use(table, key)
-	return err != nil || t.entries[i].dirty || t.need(i, forUpdate), err
+	if e := t.use(table, key); e != nil {
+		return e.dirty || t.need(e, forUpdate), nil
+	}
+	return true, t.Problem()
 }
 
 // Declare is Want before the callback runs, for a key within the limit whose Hash is known.
@@ -262,12 +291,11 @@ func (t *Txn) Declare(table *Table, key []byte, hash uint64, forUpdate bool) {
 
 // Get returns a key's value. If it is not ready, call it again after Fetch.
 func (t *Txn) Get(table *Table, key []byte, forUpdate bool) (value []byte, ready bool, err error) {
-	i, err := t.use(table, key)
-	if err != nil {
-		return nil, true, err
+	e := t.use(table, key)
+	if e == nil {
+		return nil, true, t.Problem()
 	}
-	e := &t.entries[i]
-	if !e.dirty && !t.need(i, forUpdate) {
+	if !e.dirty && !t.need(e, forUpdate) {
 		return nil, false, nil
 	}
 	if forUpdate && e.immutable {
@@ -294,30 +322,28 @@ func (e *entry) show() ([]byte, error) {
 }
 
 // Put sets a key's value. It copies both.
-func (t *Txn) Put(table *Table, key, value []byte) error {
-	if len(value) > MaxValueSize {
-		return t.Fail(CheckSizes(key, value))
-	}
-	return t.write(table, key, value, false)
-}
+func (t *Txn) Put(table *Table, key, value []byte) error { return t.write(table, key, value, false) }
 
 // Delete removes a key, if it is there.
 func (t *Txn) Delete(table *Table, key []byte) error { return t.write(table, key, nil, true) }
 
 func (t *Txn) write(table *Table, key, value []byte, deleted bool) error {
-	i, err := t.use(table, key)
-	if err != nil {
-		return err
+	if len(value) > MaxValueSize {
+		return t.Fail(CheckSizes(key, value))
 	}
-	e := &t.entries[i]
+	e := t.use(table, key)
+	if e == nil {
+		return t.Problem()
+	}
 	if t.undoable {
-		t.undo = append(t.undo, undone{i, e.change})
+		u := scratch.Extend(&t.undo)
+		u.entry, u.change, u.pending = e.number, e.change, e.pending
 	}
 	if t.written += len(key) + len(value) - e.writtenBytes(); t.written > MaxTxBytes {
 		return t.Fail(tooLarge("what the transaction writes", t.written, MaxTxBytes))
 	}
-	e.dirty, e.deleted, e.wasPut, e.pending = true, deleted, e.wasPut || !deleted, t.arena.Copy(value)
-	t.writes = true
+	t.writes, e.dirty, e.deleted, e.wasPut, e.pending = true, true, deleted, e.wasPut || !deleted, t.arena.Alloc(len(value))
+	copy(e.pending, value)
 	return nil
 }
 
@@ -336,7 +362,7 @@ func (t *Txn) Undo() {
 	for i := len(t.undo) - 1; i >= 0; i-- {
 		e := &t.entries[t.undo[i].entry]
 		t.written -= e.writtenBytes()
-		e.change = t.undo[i].change
+		e.change, e.pending = t.undo[i].change, t.undo[i].pending
 		t.written += e.writtenBytes()
 	}
 	t.undo = t.undo[:0]
@@ -368,11 +394,10 @@ type Version struct {
 // Version returns the key's version as the transaction found it, and whether it has changed since
 // an earlier one. If it is not ready, call it again after Fetch.
 func (t *Txn) Version(table *Table, key []byte, since Version) (v Version, changed, ready bool, err error) {
-	i, err := t.use(table, key)
-	if err != nil || !t.need(i, false) {
-		return v, false, err != nil, err
+	e := t.use(table, key)
+	if e == nil || !t.need(e, false) {
+		return v, false, e == nil, t.Problem()
 	}
-	e := &t.entries[i]
 	e.observed, e.exact = true, true
 	v = Version{table.ID, e.deletes, e.stamp, e.immutable}
 	changed = v.table != since.table || v.sealed != since.sealed || v.stamp != since.stamp || !e.present && later(e.lastDelete, since.deletes)

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 
@@ -15,7 +16,7 @@ type plan struct {
 	slot    int32 // in Txn.reserved, counted from 1; it may be a guess that is not used
 	bucket  fcp.Handle
 	indexed bool // bucket changes too
-	extents refs // of a large value
+	inPlace bool // only the value's bytes change
 }
 
 // edit is the new payload of a bucket.
@@ -50,13 +51,13 @@ func (t *Txn) planWrites() bool {
 		if !e.dirty {
 			continue
 		}
-		if t.err = e.err; t.err == nil && e.immutable {
-			t.err = e.table.errorf(ErrSealed)
-		}
-		if t.err != nil {
+		if e.err != nil || e.immutable {
+			t.err = cmp.Or(e.err, e.table.errorf(ErrSealed))
 			return false
 		}
-		if !e.planned {
+		if !e.planned && t.fitsInPlace(e) {
+			e.planned, e.inPlace = true, true
+		} else if !e.planned {
 			t.planEntry(e, &lacking)
 		}
 		if e.indexed {
@@ -83,6 +84,11 @@ func (t *Txn) planWrites() bool {
 		return false
 	}
 	return ready && !t.x.Waiting()
+}
+
+// fitsInPlace reports whether a write replaces a small value, read under its lock, with one of the same size.
+func (t *Txn) fitsInPlace(e *entry) bool {
+	return e.present && !e.deleted && !e.large && len(e.pending) == len(e.value) && t.evict == 0 && t.x.Object(e.record).Locked()
 }
 
 func (t *Txn) awaitSlots(lacking []int) {
@@ -118,7 +124,7 @@ func (t *Txn) planEntry(e *entry, lacking *[]int) {
 		}
 		return number
 	}
-	e.planned = true
+	e.planned, e.extents = true, nil
 	if e.present && !t.x.Object(e.record).Locked() {
 		t.x.Lock(e.ref.addr())
 	}
@@ -162,7 +168,9 @@ func (t *Txn) stageWrites() bool {
 		return false
 	}
 	for i := range t.entries {
-		if e := &t.entries[i]; e.dirty {
+		if e := &t.entries[i]; e.dirty && e.inPlace {
+			t.x.Patch(e.record, nextStamp(e.stamp), e.pending)
+		} else if e.dirty {
 			t.stageEntry(e)
 		}
 	}
