@@ -7,8 +7,8 @@ import (
 	"testing"
 )
 
-// The blind model adds a write that posts its ticket, a hide by compare-and-swap, a READ and its entry
-// in one round. Every object is on two nodes. A stamp is its writer's number, so it is never repeated.
+// The blind model adds a write that posts its ticket, a READ and its entry in one round, and hides
+// nothing. Every object is on two nodes. A stamp is its writer's number, so it is never repeated.
 
 type blindShape struct {
 	reads, writes set
@@ -22,7 +22,7 @@ type blindTxn struct {
 	answer                outcome
 	failed                bool
 	after                 set
-	saw                   values // of a blind write: the stamps that it expects
+	saw                   values
 	tickets, fetched, hid set
 	checked, pins         set
 	copied                set // nodes
@@ -45,7 +45,7 @@ type blindModel struct {
 	shapes    []blindShape
 	primaries [objects]int
 
-	validatedLikeARead, readBeforeAtomics, unhidesWithoutLock, noStampCheck, ownStampRefused, ignoresRivals bool
+	abortsOnAnyRival, readBeforeTicket, noKeyCheck, ignoresRivals bool
 }
 
 func (m blindModel) explore(fault func(*blindModel, *blindState) string) Result {
@@ -67,6 +67,9 @@ func (m blindModel) explore(fault func(*blindModel, *blindState) string) Result 
 }
 
 func (m *blindModel) primary(s *blindState, k int) *evidence { return &s.nodes[m.primaries[k]] }
+
+// freed reports whether an object with this stamp no longer holds the key that blind writes expect.
+func (m *blindModel) freed(stamp int8) bool { return stamp > 0 && m.shapes[stamp-1].frees }
 
 func (s *blindState) pinned() (pins set) {
 	for t := range s.txn {
@@ -91,15 +94,7 @@ func (m *blindModel) execute(s *blindState, t int, do Do[blindState]) {
 		return &n.txn[t]
 	}
 	if sh.blind {
-		do(t, "begins with the first stamps", -1, func(n *blindState) { begin(n, committing) })
-		do(t, "begins with the latest stamps", -1, func(n *blindState) {
-			next := begin(n, committing)
-			for k := range objects {
-				if stamp := m.primary(s, k).data[k]; sh.writes.has(k) && (stamp == 0 || !m.shapes[stamp-1].frees) {
-					next.saw[k] = stamp
-				}
-			}
-		})
+		do(t, "begins", -1, func(n *blindState) { begin(n, committing).hid = sh.writes })
 		return
 	}
 	toLock := sh.writes | sh.locked
@@ -137,14 +132,14 @@ func (m *blindModel) commit(s *blindState, t int, do Do[blindState]) {
 		if sh.writes.has(k) && !me.hid.has(k) {
 			step("hides object", k, func(n *blindState, next *blindTxn) {
 				next.hid |= one(k)
-				m.primary(n, k).hidden |= only(unchanged, k)
+				m.primary(n, k).hidden |= one(k)
 			})
 		}
 		switch {
 		case me.checked.has(k):
-		case sh.blind && me.hid.has(k) && (me.tickets.has(k) || m.readBeforeAtomics):
+		case sh.blind && sh.writes.has(k) && (me.tickets.has(k) || m.readBeforeTicket):
 			step("confirms object", k, func(_ *blindState, next *blindTxn) {
-				next.checked, next.failed = me.checked|one(k), me.failed || !unchanged || !hidden
+				next.checked, next.failed = me.checked|one(k), me.failed || m.freed(m.primary(s, k).data[k])
 			})
 		case sh.reads.has(k):
 			step("validates object", k, func(_ *blindState, next *blindTxn) {
@@ -165,19 +160,25 @@ func (m *blindModel) decide(s *blindState, t int) {
 	switch {
 	case me.checked != sh.reads|sh.writes || me.hid != sh.writes || sh.writes&^me.tickets != 0:
 	case sh.writes == 0 && me.failed:
+		s.unlockReads(t, sh.locked)
 		*me = blindTxn{phase: over, answer: aborted}
 	case sh.writes == 0:
 		me.phase, me.answer = over, committed
+		s.unlockReads(t, sh.locked)
 	case s.nodes[0].log[t] == absent || s.nodes[1].log[t] == absent:
 	case me.failed:
 		me.phase, me.pins = voiding, 0
 	default:
 		me.phase, me.answer = finishing, committed
-		for k := range objects {
-			if sh.locked.has(k) {
-				s.queues[k].pass()
-				me.tickets &^= one(k)
-			}
+		s.unlockReads(t, sh.locked)
+	}
+}
+
+func (s *blindState) unlockReads(t int, locked set) {
+	for k := range objects {
+		if locked.has(k) {
+			s.queues[k].pass()
+			s.txn[t].tickets &^= one(k)
 		}
 	}
 }
@@ -193,9 +194,6 @@ func (m *blindModel) finish(s *blindState, t int, do Do[blindState]) {
 			do(t, "voids on node", node, func(n *blindState) {
 				if n.nodes[node].log[t] = void; s.nodes[1-node].log[t] == void {
 					n.txn[t].answer = aborted
-				}
-				if m.unhidesWithoutLock {
-					n.nodes[node].hidden &^= sh.writes
 				}
 			})
 		case !me.copied.has(node):
@@ -232,7 +230,7 @@ func (m *blindModel) history(s *blindState) (h history) {
 	return h
 }
 
-// recover returns the entries that commit when the given nodes survive. Writers of these objects
+// recover returns the entries that commit when the given nodes survive. These objects are
 // read under locks, so no entry has reads. Blind entries that are finished nowhere are judged last.
 func (m *blindModel) recover(s *blindState, up []evidence) (commits set) {
 	var unfinished, inDoubt set
@@ -252,14 +250,14 @@ func (m *blindModel) recover(s *blindState, up []evidence) (commits set) {
 	}
 	for t, sh := range m.shapes {
 		rivals, valid := commits&unfinished, inDoubt.has(t)
-		if m.validatedLikeARead {
+		if m.abortsOnAnyRival {
 			rivals = unfinished &^ one(t)
 		}
 		for u, other := range m.shapes {
 			valid = valid && (!rivals.has(u) || other.writes&sh.writes == 0 || m.ignoresRivals)
 		}
 		for k, stamp := range up[0].data {
-			valid = valid && (!sh.writes.has(k) || m.noStampCheck || stamp == s.txn[t].saw[k] || stamp == int8(t+1) && !m.ownStampRefused)
+			valid = valid && (!sh.writes.has(k) || m.noKeyCheck || !m.freed(stamp))
 		}
 		commits |= only(valid, t)
 	}
@@ -267,11 +265,6 @@ func (m *blindModel) recover(s *blindState, up []evidence) (commits set) {
 }
 
 func (m *blindModel) recovers(s *blindState) string {
-	for k := range objects {
-		if m.primary(s, k).hidden.has(k) && s.queues[k].empty() && s.answered(undecided)&(one(len(m.shapes))-1) == 0 {
-			return "an object stays hidden"
-		}
-	}
 	h := m.history(s)
 	for i, up := range [][]evidence{{s.nodes[0], s.nodes[1]}, {s.nodes[0]}, {s.nodes[1]}} {
 		commits := m.recover(s, up)
@@ -332,19 +325,19 @@ func someRuleRecovers() func(*blindModel, *blindState) string {
 
 func TestBlindWrite(t *testing.T) {
 	blind, recovers := blindShape{writes: x, blind: true}, (*blindModel).recovers
-	rivals := []blindShape{blind, blind, {writes: x}, {reads: x}}
+	reader := blindShape{reads: x, locked: x}
+	rivals := []blindShape{blind, blind, {writes: x}, reader}
 	deleted := []blindShape{blind, {writes: x, frees: true}, blind}
-	lockingReader := []blindShape{blind, {reads: x, locked: x, writes: y}, {reads: x | y}}
+	lockingReader := []blindShape{blind, {reads: x, locked: x, writes: y}, {reads: x | y, locked: x}}
 	for _, shapes := range [][]blindShape{rivals, deleted, lockingReader, {blind, blind, blind}, {blind, blind, {writes: x | y}}} {
 		holds(t, fmt.Sprint(shapes), blindModel{shapes: shapes, primaries: [objects]int{0, 1}}.explore(recovers))
 	}
 	for name, m := range map[string]blindModel{
-		"the stamp is validated like a read":     {shapes: rivals, validatedLikeARead: true},
-		"the READ does not follow the ticket":    {shapes: rivals, readBeforeAtomics: true},
-		"a loser shows the object with no lock":  {shapes: rivals, unhidesWithoutLock: true},
-		"recovery ignores other entries":         {shapes: rivals, ignoresRivals: true},
-		"recovery refuses the entry's own stamp": {shapes: rivals, ownStampRefused: true},
-		"recovery ignores the stamp":             {shapes: deleted, noStampCheck: true},
+		"a reader takes no lock":              {shapes: []blindShape{blind, {reads: x}}},
+		"any other entry aborts a blind one":  {shapes: rivals, abortsOnAnyRival: true},
+		"the READ does not follow the ticket": {shapes: deleted, readBeforeTicket: true},
+		"recovery ignores other entries":      {shapes: rivals, ignoresRivals: true},
+		"recovery does not look for the key":  {shapes: deleted, noKeyCheck: true},
 	} {
 		fails(t, name, m.explore(recovers), "")
 	}
