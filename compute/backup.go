@@ -11,8 +11,8 @@ var ErrSnapshotLost = store.ErrSnapshotLost
 
 // SnapshotPart is some of a table's records. The bytes are the caller's.
 type SnapshotPart struct {
-	Table  string
-	Sealed bool
+	Table               string
+	Sealed, BlindWrites bool
 	// Keys and Values have an element for each record.
 	Keys, Values [][]byte
 	// Done estimates the fraction of the snapshot that has been read.

@@ -3,6 +3,7 @@ package compute
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/hdtx/hdtx/internal/store"
 )
@@ -17,8 +18,16 @@ type Table struct {
 // Name returns the table's name.
 func (t *Table) Name() string { return t.stored.Name }
 
-func (db *DB) table(ctx context.Context, find func(*store.Task, string) (*store.Table, error), name string) (*Table, error) {
-	stored, err := result(ctx, db, func(k *store.Task) (*store.Table, error) { return find(k, name) })
+// TableOption is a lasting property of a new table.
+type TableOption uint8
+
+// BlindWrites makes a table for records that are overwritten more than they are read. A transaction
+// that does nothing but Put one key, which is there already, then commits in one round trip instead of two.
+// In return every read of the table takes the record's lock, so readers of one record go one at a time.
+const BlindWrites TableOption = 1
+
+func (db *DB) table(ctx context.Context, find func(*store.Task) (*store.Table, error)) (*Table, error) {
+	stored, err := result(ctx, db, find)
 	if err != nil {
 		return nil, err
 	}
@@ -27,23 +36,26 @@ func (db *DB) table(ctx context.Context, find func(*store.Task, string) (*store.
 
 // Table returns the table with the given name, or [ErrTableNotFound].
 func (db *DB) Table(ctx context.Context, name string) (*Table, error) {
-	return db.table(ctx, (*store.Task).OpenTable, name)
+	return db.table(ctx, func(k *store.Task) (*store.Table, error) { return k.OpenTable(name) })
 }
 
 // CreateTable makes an empty table that every compute node can use, or returns [ErrTableExists].
 // Like Seal and DropTable, it may still take effect after returning ctx's error.
-func (db *DB) CreateTable(ctx context.Context, name string) (*Table, error) {
-	return db.table(ctx, (*store.Task).CreateTable, name)
+func (db *DB) CreateTable(ctx context.Context, name string, options ...TableOption) (*Table, error) {
+	return db.table(ctx, func(k *store.Task) (*store.Table, error) {
+		return k.CreateTable(name, slices.Contains(options, BlindWrites))
+	})
 }
 
 // CreateTableIfNotExists returns the table with the given name, which it makes if there is none.
-func (db *DB) CreateTableIfNotExists(ctx context.Context, name string) (*Table, error) {
+// A table that exists keeps the options that it was made with.
+func (db *DB) CreateTableIfNotExists(ctx context.Context, name string, options ...TableOption) (*Table, error) {
 	for {
 		t, err := db.Table(ctx, name)
 		if !errors.Is(err, ErrTableNotFound) {
 			return t, err
 		}
-		if t, err = db.CreateTable(ctx, name); !errors.Is(err, ErrTableExists) && !errors.Is(err, ErrUnknownOutcome) {
+		if t, err = db.CreateTable(ctx, name, options...); !errors.Is(err, ErrTableExists) && !errors.Is(err, ErrUnknownOutcome) {
 			return t, err
 		}
 	}

@@ -103,7 +103,7 @@ func (c *Coordinator) lookAtCount(n *lane) {
 	n.lookBatch = c.current.number
 	count := c.alloc(8)
 	c.add(n.link, onChains|fabric.Read, n.link.base+redo.CountOffset, count, 8)
-	c.expect(chainsCounted, int32(n.link.node), 0, c.block.bytes[count:][:8])
+	c.expect(chainsCounted, count, 8).index = int32(n.link.node)
 }
 
 func (c *Coordinator) onCount(e *event, batch uint64) {

@@ -19,37 +19,36 @@ type claim struct {
 	state  claimState
 	writes bool
 	first  Handle // of the list through Object.sibling
-	behind uint32 // the ticket right behind which the objects were read
+	behind uint32 // the ticket right behind which all the objects were read
 }
 
 // Claim is for a Protocol. It makes the transaction wait for the lock of an object, or with None for that of the
 // overflow log. Claims are numbered from zero, and a fresh one is the first on its word: the protocol must get it granted.
 func (t *Txn) Claim(h Handle) (index int32, fresh bool) {
 	var key wordKey
+	var o *Object
 	if h == None {
 		key = t.c.overflowKey()
 	} else {
-		o := &t.objects[h]
-		key, o.wantLock, o.reading = o.word(), true, false
-		o.serial++
+		o = &t.objects[h]
+		key = o.word()
 	}
-	index = int32(t.claimIndex.Find(uint64(key)))
-	if fresh = index < 0; fresh {
-		index = int32(len(t.claims))
-		t.claimIndex.Add(uint64(key))
+	i, fresh := t.claimIndex.Add(uint64(key))
+	if fresh {
 		cl := scratch.Extend(&t.claims)
 		cl.key, cl.first, cl.writes, cl.state = key, None, false, waiting
 		t.unheld++
 	}
-	cl := &t.claims[index]
-	if h != None {
-		o := &t.objects[h]
-		o.claim, o.sibling, cl.first = index, cl.first, h
+	if cl := &t.claims[i]; o != nil {
+		o.wantLock, o.reading, o.serial = true, false, o.serial+1
+		o.claim, o.sibling, cl.first = int32(i), cl.first, h
+		if o.size > 0 {
+			if cl.behind = 0; cl.state == holding {
+				t.post(h)
+			}
+		}
 	}
-	if cl.state == holding && h != None && t.objects[h].size > 0 {
-		t.post(h)
-	}
-	return index, fresh
+	return int32(i), fresh
 }
 
 // GuardsWrites reports whether a claim's lock must be kept until the transaction's entry is finished.
@@ -76,7 +75,9 @@ func (t *Txn) onGrant(index int32, atOnce uint32) {
 	if t.state == ended {
 		return // Its owner is about to close it.
 	}
-	t.readClaimed(cl, atOnce != 0 && cl.behind == atOnce)
+	if atOnce == 0 || cl.behind != atOnce {
+		t.readClaimed(cl, false)
+	}
 	if t.pending == 0 { // Going on from here could reenter the word that is being reviewed.
 		t.pending++
 		t.c.delay(0, delayed{txn: t, object: None})

@@ -23,16 +23,23 @@ import (
 // every stamp that the address had before, unless the image means the same. Write and Free come after
 // everything else that the transaction waits for, once for each object, and then Commit.
 func (t *Txn) Write(h Handle, stamp uint64, tag uint16, parts ...[]byte) {
+	t.compose(t.objects[h].Addr, t.reserve(h, imageSize(parts)), stamp, tag, parts)
+}
+
+func imageSize(parts [][]byte) int {
 	size := layout.HeaderSize
 	for _, part := range parts {
 		size += len(part)
 	}
-	image := t.reserve(h, size)
+	return size
+}
+
+func (t *Txn) compose(a layout.Addr, image layout.Object, stamp uint64, tag uint16, parts [][]byte) {
 	at := layout.HeaderSize
 	for _, part := range parts {
 		at += copy(image[at:], part)
 	}
-	t.c.config.Seed.Seal(t.objects[h].Addr, image, stamp, tag)
+	t.c.config.Seed.Seal(a, image, stamp, tag)
 }
 
 // Patch is Write for an object that keeps all of the image that was read but its last bytes.
@@ -89,10 +96,8 @@ func (t *Txn) validate() {
 }
 
 func (t *Txn) readVersion(h Handle) {
-	a, primary := t.objects[h].Addr, &t.objects[h].place.copies[0]
-	t.pending++
-	t.countRound()
-	t.c.expect(versionRead, int32(h), 0, t.c.read(primary.link, primary.base+uint64(a), 8)).txn = t
+	o := &t.objects[h]
+	t.await(t.c.read(o.place.primary.link, o.place.primary.base+uint64(o.Addr), 8, versionRead), int32(h))
 }
 
 func (t *Txn) onVersion(e *event) {
@@ -115,7 +120,7 @@ func (t *Txn) prepare() {
 		}
 		switch {
 		case !o.needsValidation():
-		case t.claimIndex.Find(uint64(o.word())) >= 0: // A pin would fail on our own lock.
+		case t.claimIndex.Has(uint64(o.word())): // A pin would fail on our own lock.
 			c.protocol.Lock(t, Handle(h), Exclusion)
 		default:
 			reads++
@@ -183,7 +188,12 @@ func (t *Txn) startRound() {
 		}
 	}
 	t.setHideMarks(c.hide)
+	t.log()
+}
 
+// log appends the entry to the ring of each participant.
+func (t *Txn) log() {
+	c, e := t.c, &t.entry
 	c.sequence++
 	e.Sequence = c.sequence
 	digest := e.Digest(c.session)
@@ -204,7 +214,7 @@ func (t *Txn) startRound() {
 func (t *Txn) setHideMarks(mark uint16) {
 	for h := range t.objects {
 		if o := &t.objects[h]; o.written && o.size > 0 {
-			primary := &o.place.copies[0]
+			primary := &o.place.primary
 			t.c.writeValue(primary.link, primary.base+uint64(o.Addr), 8, uint64(layout.NewVersion(o.Stamp(), mark)), false)
 		}
 	}
@@ -224,7 +234,7 @@ func (t *Txn) unpinAll() {
 	for _, p := range t.pins {
 		t.c.unpin(p)
 	}
-	t.pins = scratch.Trim(t.pins)
+	scratch.Empty(&t.pins)
 }
 
 // advanceCommits moves on the transactions whose batches have become durable.
@@ -310,7 +320,8 @@ func (t *Txn) retire() {
 		w.unfinished--
 		c.review(w, 0)
 	}
-	t.written, t.unfinished = scratch.Trim(t.written), false
+	scratch.Empty(&t.written)
+	t.unfinished = false
 	if !t.handedOn {
 		c.protocol.Unlock(t)
 	}

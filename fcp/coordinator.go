@@ -88,8 +88,10 @@ type Coordinator struct {
 
 // place is where a partition's copies are. The primary is first; an unavailable partition has none.
 type place struct {
-	copies []replica
-	nodes  uint64
+	copies  []replica
+	primary replica
+	node    int // the primary's
+	nodes   uint64
 }
 
 type replica struct {
@@ -115,6 +117,7 @@ func New(a Attachment, counters *Counters, now time.Duration) *Coordinator {
 			at := &c.places[p]
 			at.copies = append(at.copies, replica{c.links[of.Node], cfg.Offset(of) - uint64(p)<<c.shift, of.Building})
 			at.nodes |= 1 << of.Node
+			at.primary, at.node = at.copies[Primary], partition.Copies[Primary].Node
 		}
 	}
 	if len(cfg.Held)+len(cfg.Pinned) > 0 {
@@ -156,9 +159,7 @@ func (c *Coordinator) Advance(now time.Duration) bool {
 	c.now = now
 	progressed := false
 	for b := c.nextLanded(); b != nil; b = c.nextLanded() {
-		for i := range b.events {
-			c.deliver(&b.events[i], b.number)
-		}
+		c.deliver(b)
 		c.settle(b)
 		progressed = true
 	}
@@ -178,22 +179,27 @@ func (c *Coordinator) Advance(now time.Duration) bool {
 	return progressed
 }
 
-func (c *Coordinator) deliver(e *event, batch uint64) {
-	switch e.kind {
-	case ticketTaken:
-		c.onTicket(e)
-	case wordSeen:
-		c.onLook(e)
-	case pinSeen:
-		c.onPin(e)
-	case objectRead:
-		e.txn.onRead(e, batch)
-	case versionRead:
-		e.txn.onVersion(e)
-	case chainsCounted:
-		c.onCount(e, batch)
-	case listened:
-		e.txn.tell(e.index, e.value())
+func (c *Coordinator) deliver(b *batch) {
+	for i := range b.events {
+		switch e := &b.events[i]; e.kind {
+		case objectRead:
+			e.txn.onRead(e, b.number)
+		case ticketTaken:
+			c.onTicket(e)
+		case versionRead:
+			e.txn.onVersion(e)
+		case wordSeen:
+			c.onLook(e)
+		case pinSeen:
+			c.onPin(e)
+		case blindConfirmed:
+			e.txn.onConfirmation(e)
+		case chainsCounted:
+			c.onCount(e, b.number)
+		case listened:
+			e.txn.tell(e.index, e.value())
+		case flushed:
+		}
 	}
 }
 
@@ -243,7 +249,7 @@ func (c *Coordinator) Failure() (node int, err error) { return c.failedNode, c.f
 // Shrink gives back the memory, registered or not, that large or many transactions needed. Call it when idle.
 func (c *Coordinator) Shrink() {
 	c.shrink()
-	c.open, c.spare, c.words.spare = append([]*Txn(nil), c.open...), scratch.Pool[Txn]{}, scratch.Pool[word]{}
+	c.open, c.spare, c.words.spare = append([]*Txn(nil), c.open...), scratch.Pool[Txn]{}, nil
 	c.delayed, c.spareDelayed, c.suspects, c.path = append([]delayed(nil), c.delayed...), nil, append([]*Txn(nil), c.suspects...), nil
 	if c.words.count == 0 {
 		c.words.chains = nil

@@ -24,6 +24,13 @@ type Object struct {
 	Image layout.Object
 	// Err says why the object could not be read or locked.
 	Err error
+
+	objectState
+	place *place
+}
+
+// objectState starts as zero. It holds no pointer, which makes that cheap.
+type objectState struct {
 	// Live is set if an object starts at Addr.
 	Live bool
 
@@ -35,7 +42,6 @@ type Object struct {
 	serial                               uint32 // of the one read whose result counts
 	claim                                int32
 	sibling                              Handle
-	place                                *place
 	batch                                uint64 // that last read it
 }
 
@@ -74,6 +80,8 @@ func (t *Txn) Read(a layout.Addr, size int, locked bool) Handle {
 		t.c.protocol.Lock(t, h, Intent)
 	case first && (!o.wantLock || t.claims[o.claim].state == holding):
 		t.post(h)
+	case first:
+		t.claims[o.claim].behind = 0
 	}
 	return h
 }
@@ -94,31 +102,28 @@ func (t *Txn) Lock(a layout.Addr) Handle {
 	return h
 }
 
-func (t *Txn) lookUp(a layout.Addr) (Handle, *Object) {
-	if i := t.objectIndex.Find(uint64(a)); i >= 0 {
-		return Handle(i), &t.objects[i]
-	}
-	h, o := t.newObject(a, uint64(a))
-	if t.c.barred != nil && t.c.barred[a] {
-		o.Err = errBarred
-	}
-	return h, o
-}
+func (t *Txn) lookUp(a layout.Addr) (Handle, *Object) { return t.objectFor(a, uint64(a)) }
 
 var errBarred = fmt.Errorf("%w: a transaction on it awaits the return of a memory node", ErrUnavailable)
 
-func (t *Txn) newObject(a layout.Addr, key uint64) (Handle, *Object) {
-	h := Handle(len(t.objects))
-	t.objectIndex.Add(key)
-	o := scratch.Extend(&t.objects)
-	*o = Object{}
-	o.Addr = a
-	if p := int(a >> (t.c.shift & 63)); p < len(t.c.places) && len(t.c.places[p].copies) > 0 {
-		o.place = &t.c.places[p]
-	} else {
-		o.Err = errDown(p)
+// objectFor returns the object that key names, which it adds if need be. Only raw objects have a key other than their address.
+func (t *Txn) objectFor(a layout.Addr, key uint64) (Handle, *Object) {
+	i, isNew := t.objectIndex.Add(key)
+	if !isNew {
+		return Handle(i), &t.objects[i]
 	}
-	return h, o
+	c, o := t.c, scratch.Extend(&t.objects)
+	o.objectState = objectState{}
+	o.Addr, o.Image, o.Err = a, nil, nil
+	if p := uint(a >> (c.shift & 63)); p < uint(len(c.places)) && c.places[p].nodes != 0 {
+		o.place = &c.places[p]
+	} else {
+		o.place, o.Err = nil, errDown(int(p))
+	}
+	if c.barred != nil && c.barred[layout.Addr(key)] {
+		o.Err = errBarred
+	}
+	return Handle(i), o
 }
 
 func errDown(partition int) error {
@@ -127,7 +132,7 @@ func errDown(partition int) error {
 
 func (c *Coordinator) place(a layout.Addr) *place { return &c.places[a>>c.shift] }
 
-func (o *Object) word() wordKey { return keyOf(o.place.copies[0].link.node, o.Addr.LockWord()) }
+func (o *Object) word() wordKey { return keyOf(o.place.node, o.Addr.LockWord()) }
 
 // Depend makes the transaction's outcome rest on the object as it was read: the transaction
 // fails with ErrConflict unless the object is unchanged when it commits.
@@ -185,34 +190,44 @@ func (t *Txn) Distrust(h Handle) {
 func (t *Txn) post(h Handle) {
 	o := &t.objects[h]
 	from := &o.place.copies[o.replica]
-	t.postAt(h, from.link, from.base+uint64(o.Addr))
+	t.awaitImage(h, o, t.c.read(from.link, from.base+uint64(o.Addr), int(o.size), objectRead))
 }
 
-func (t *Txn) postAt(h Handle, l *link, remote uint64) {
-	o := &t.objects[h]
+func (t *Txn) awaitImage(h Handle, o *Object, e *event) {
 	o.serial++
-	o.reading = true
-	t.pending++
-	t.countRound()
-	t.c.expect(objectRead, int32(h), o.serial, t.c.read(l, remote, int(o.size))).txn = t
+	o.reading, e.serial = true, o.serial
+	t.await(e, int32(h))
 }
 
 func (t *Txn) onRead(e *event, batch uint64) {
 	if o := &t.objects[e.index]; t.state != ended && o.serial == e.serial {
 		o.reading = false
-		if o.raw {
-			o.Image = t.arena.Copy(e.result)
-		} else if !o.wantLock || t.claims[o.claim].state == holding {
-			t.accept(Handle(e.index), e.result, batch)
+		image := layout.Object(e.result)
+		switch {
+		case o.raw:
+			o.Image = t.arena.Copy(image)
+		case o.wantLock && t.claims[o.claim].state != holding:
+		default:
+			size := t.c.config.Seed.Whole(o.Addr, image)
+			if size > 0 && o.replica == 0 && !o.depended && (o.wantLock || !image.Version().HiddenBy(t.c.hide)) {
+				o.keep(t.arena.Alloc(size), true, batch)
+				copy(o.Image, image)
+			} else {
+				t.judge(Handle(e.index), image, size, batch)
+			}
 		}
 	}
 	t.arrived()
 }
 
-// accept takes an image, unless it has to be read again.
-func (t *Txn) accept(h Handle, image layout.Object, batch uint64) {
-	o, seed := &t.objects[h], t.c.config.Seed
-	live := seed.Live(o.Addr, image)
+func (o *Object) keep(image []byte, live bool, batch uint64) {
+	o.Image, o.Live, o.batch, o.underLock = image, live, batch, o.wantLock
+}
+
+// judge takes any image, unless it has to be read again. whole is its size if it is intact.
+func (t *Txn) judge(h Handle, image layout.Object, whole int, batch uint64) {
+	o := &t.objects[h]
+	live := t.c.config.Seed.Live(o.Addr, image)
 	switch {
 	case !o.wantLock && image.Version().HiddenBy(t.c.hide):
 		t.Reread(h)
@@ -223,8 +238,8 @@ func (t *Txn) accept(h Handle, image layout.Object, batch uint64) {
 		o.size = int32(image.Size())
 		t.post(h)
 		return
-	case live && seed.Intact(o.Addr, image):
-		image = image[:image.Size()]
+	case whole > 0:
+		image = image[:whole]
 	case o.wantLock:
 		t.Distrust(h)
 		return
@@ -233,7 +248,7 @@ func (t *Txn) accept(h Handle, image layout.Object, batch uint64) {
 		return
 	}
 	if o.replica > 0 {
-		primary := o.place.copies[0]
+		primary := o.place.primary
 		t.c.writeBytes(primary.link, primary.base+uint64(o.Addr), image)
 		t.c.counters.Repairs++
 		o.replica, o.repaired = 0, true
@@ -242,5 +257,5 @@ func (t *Txn) accept(h Handle, image layout.Object, batch uint64) {
 		t.end(ErrConflict)
 		return
 	}
-	o.Image, o.Live, o.batch, o.underLock = t.arena.Copy(image), live, batch, o.wantLock
+	o.keep(t.arena.Copy(image), live, batch)
 }

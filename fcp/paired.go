@@ -54,7 +54,7 @@ func (h *half) flush() {
 	if len(h.requests) > 0 {
 		h.Post(h.requests)
 		h.posted++
-		h.requests = scratch.Trim(h.requests)
+		scratch.Empty(&h.requests)
 	}
 }
 

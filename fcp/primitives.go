@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"time"
 
+	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/redo"
 )
@@ -31,7 +32,7 @@ func (t *Txn) WordOf(h Handle) WordID { return WordID(t.objects[h].word()) }
 func (t *Txn) ClaimedWord(claim int32) WordID { return WordID(t.claims[claim].key) }
 
 // Claims reports whether the transaction has a claim on a word.
-func (t *Txn) Claims(w WordID) bool { return t.claimIndex.Find(uint64(w)) >= 0 }
+func (t *Txn) Claims(w WordID) bool { return t.claimIndex.Has(uint64(w)) }
 
 // ReadClaimed reads a claim's objects, behind a request that may take its lock.
 func (t *Txn) ReadClaimed(claim int32) { t.readClaimed(&t.claims[claim], false) }
@@ -64,20 +65,14 @@ func (t *Txn) Fetch(h Handle) { t.post(h) }
 
 // CompareSwap stores swap in a lock word if that holds expected.
 func (t *Txn) CompareSwap(w WordID, expected, swap uint64, tag int32) {
-	t.listen(tag, t.c.compareSwap(t.c.links[wordKey(w).node()], wordKey(w).offset(), expected, swap))
+	at := t.c.atomic(t.c.links[wordKey(w).node()], fabric.CompareSwap, wordKey(w).offset(), expected, swap)
+	t.await(t.c.expect(listened, at, 8), tag)
 }
 
 // ReadVersion fetches the layout.Version of an object from its primary.
 func (t *Txn) ReadVersion(h Handle, tag int32) {
 	o := &t.objects[h]
-	primary := &o.place.copies[Primary]
-	t.listen(tag, t.c.read(primary.link, primary.base+uint64(o.Addr), 8))
-}
-
-func (t *Txn) listen(tag int32, result []byte) {
-	t.pending++
-	t.countRound()
-	t.c.expect(listened, tag, 0, result).txn = t
+	t.await(t.c.read(o.place.primary.link, o.place.primary.base+uint64(o.Addr), 8, listened), tag)
 }
 
 func (t *Txn) tell(tag int32, value uint64) {
@@ -87,7 +82,7 @@ func (t *Txn) tell(tag int32, value uint64) {
 
 // AddToWord adds to a lock word in the background.
 func (t *Txn) AddToWord(w WordID, addend uint64) {
-	t.c.fetchAdd(t.c.links[wordKey(w).node()], wordKey(w).offset(), addend)
+	t.c.addToWord(wordKey(w), addend)
 }
 
 // ClearWord writes zero to a lock word in the background.

@@ -33,6 +33,8 @@ type Policy struct {
 	Priority bool
 	// LocksReads tells the caller to ask for the lock of what it only reads, too.
 	LocksReads bool
+	// Replaces allows Txn.Replace.
+	Replaces bool
 }
 
 // Need says why a lock is asked for.
@@ -58,6 +60,7 @@ func (*Standard) Begin(_ *Txn, a Attempt) Policy {
 	return Policy{
 		Priority:   a.Priority || a.Failures >= failuresBeforePriority,
 		LocksReads: a.Failures > 1 || a.Failures == 1 && !a.ReadOnly,
+		Replaces:   true,
 	}
 }
 

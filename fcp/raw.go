@@ -27,7 +27,7 @@ func (t *Txn) ReadRaw(a layout.Addr, size, replica int) Handle {
 func (t *Txn) ReadLocks(page layout.Addr) Handle {
 	h, o := t.newRaw(page, layout.PageSize/layout.Granule*8)
 	if o.Err == nil {
-		t.postAt(h, t.c.place(page).copies[Primary].link, page.LockWord())
+		t.awaitImage(h, o, t.c.read(o.place.primary.link, page.LockWord(), int(o.size), objectRead))
 	}
 	return h
 }
@@ -38,7 +38,7 @@ func (o *Object) LockWord(a layout.Addr) lock.Word {
 }
 
 func (t *Txn) newRaw(a layout.Addr, size int) (Handle, *Object) {
-	h, o := t.newObject(a, uint64(layout.MaxAddr)+uint64(len(t.objects)))
+	h, o := t.objectFor(a, uint64(layout.MaxAddr)+uint64(len(t.objects)))
 	o.raw, o.size = true, int32(size)
 	return h, o
 }

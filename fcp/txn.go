@@ -48,13 +48,13 @@ type txnScalars struct {
 	queue lock.Queue
 	slot  int // in c.open
 
-	state      txnState
-	err        error
-	lockError  error
-	closed     bool
-	failed     bool // validation did
-	locksReads bool
-	handedOn   bool // no lock is left to give up when the entry is finished
+	state     txnState
+	err       error
+	lockError error
+	closed    bool
+	failed    bool // validation did
+	policy    Policy
+	handedOn  bool // no lock is left to give up when the entry is finished
 
 	pending   int // requests and delays whose events name this transaction
 	unheld    int // claims that are not granted
@@ -85,12 +85,12 @@ func (c *Coordinator) BeginAttempt(arena *scratch.Arena, a Attempt, wake func())
 	t.c, t.arena, t.wake, t.slot = c, arena, wake, len(c.open)
 	c.open = append(c.open, t)
 	policy := c.protocol.Begin(t, a)
-	t.queue, t.locksReads = policy.queue(), policy.LocksReads
+	t.queue, t.policy = policy.queue(), policy
 	return t
 }
 
 // LocksReads reports whether the caller should ask for the lock of what it only reads.
-func (t *Txn) LocksReads() bool { return t.locksReads }
+func (t *Txn) LocksReads() bool { return t.policy.LocksReads }
 
 // Waiting reports whether the transaction waits for something. If so, its wake function will be called.
 func (t *Txn) Waiting() bool {
@@ -146,12 +146,14 @@ func (t *Txn) recycle() {
 	c.open[t.slot], last.slot = last, t.slot
 	c.open = c.open[:len(c.open)-1]
 
-	t.objects = scratch.Trim(t.objects)
+	scratch.Empty(&t.objects)
 	t.objectIndex.Reset()
 	if len(t.claims) > 0 {
-		t.claims, t.deferred = scratch.Trim(t.claims), scratch.Trim(t.deferred)
+		scratch.Empty(&t.claims)
+		scratch.Empty(&t.deferred)
 		t.claimIndex.Reset()
-		t.body, t.positions = scratch.TrimBytes(t.body), t.positions[:0]
+		scratch.EmptyBytes(&t.body)
+		t.positions = t.positions[:0]
 	}
 	c.spare.Put(t)
 }
@@ -170,10 +172,18 @@ func (t *Txn) countRound() {
 	}
 }
 
+// await makes the transaction wait for an event of the current batch.
+func (t *Txn) await(e *event, index int32) {
+	e.txn, e.index = t, index
+	t.pending++
+	t.countRound()
+}
+
 // arrived accounts for one pending event.
 func (t *Txn) arrived() {
-	t.pending--
-	t.proceed()
+	if t.pending--; t.pending == 0 {
+		t.proceed()
+	}
 }
 
 // proceed moves on if the transaction has all that it asked for.

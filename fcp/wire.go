@@ -97,6 +97,8 @@ const (
 	pinSeen
 	chainsCounted
 	listened
+	blindConfirmed
+	flushed
 )
 
 // event says what to do with a request's result once its batch has landed.
@@ -125,9 +127,15 @@ func newWire(a Attachment, counters *Counters) wire {
 
 // alloc returns where in w.block there are n bytes, at most a block, that last until the current batch has landed.
 func (w *wire) alloc(n int) (at int) {
-	if n > len(w.block.bytes)-w.used {
+	if w.lacks(n) {
 		w.nextBlock()
 	}
+	return w.take(n)
+}
+
+func (w *wire) lacks(n int) bool { return n > len(w.block.bytes)-w.used }
+
+func (w *wire) take(n int) (at int) {
 	at = w.used
 	w.used += (n + 7) &^ 7
 	return at
@@ -178,36 +186,51 @@ func (w *wire) fail(node int, err error) {
 }
 
 // add queues a request whose local bytes are in w.block.
-func (w *wire) add(l *link, op fabric.Op, remote uint64, at, n int) *fabric.Request {
-	r := scratch.Extend(&l.requests)
-	r.Op, r.Remote, r.Buffer, r.Local, r.Length = op, remote, w.block.buffer, w.block.offset+uint32(at), uint32(n)
+func (w *wire) add(l *link, op fabric.Op, remote uint64, at, n int) {
+	w.tally(l, n)
+	w.fill(scratch.Extend(&l.requests), op, remote, at, n)
+}
+
+// tally, fill and take are small enough to be inlined, which add and alloc are not.
+func (w *wire) tally(l *link, n int) {
 	w.touched |= l.bit
 	w.gathered++
 	w.counters.Bytes += uint64(n)
-	return r
 }
 
-// read returns where the bytes will be when the current batch has landed.
-func (w *wire) read(l *link, remote uint64, n int) []byte {
-	at := w.alloc(n)
-	w.add(l, fabric.Read, remote, at, n)
+func (w *wire) fill(r *fabric.Request, op fabric.Op, remote uint64, at, n int) {
+	r.Op, r.Remote, r.Buffer, r.Local, r.Length = op, remote, w.block.buffer, w.block.offset+uint32(at), uint32(n)
+}
+
+// read asks for bytes, and adds an event for when they have landed. The caller sets the rest of the event.
+func (w *wire) read(l *link, remote uint64, n int, kind eventKind) *event {
+	if w.lacks(n) {
+		w.nextBlock()
+	}
+	at := w.take(n)
+	w.tally(l, n)
+	w.fill(scratch.Extend(&l.requests), fabric.Read, remote, at, n)
 	l.unflushed = false
-	return w.block.bytes[at : at+n]
+	return w.expect(kind, at, n)
 }
 
-func (w *wire) fetchAdd(l *link, remote, addend uint64) []byte {
-	at := w.alloc(8)
-	w.add(l, fabric.FetchAdd, remote, at, 8).Operand = addend
+// atomic queues an atomic, and returns where in w.block its result will be.
+func (w *wire) atomic(l *link, op fabric.Op, remote, operand, swap uint64) (at int) {
+	if w.lacks(8) {
+		w.nextBlock()
+	}
+	at = w.take(8)
+	w.tally(l, 8)
 	w.counters.Atomics++
-	return w.block.bytes[at : at+8]
+	r := scratch.Extend(&l.requests)
+	w.fill(r, op, remote, at, 8)
+	r.Operand, r.Swap = operand, swap
+	return at
 }
 
-func (w *wire) compareSwap(l *link, remote, expected, swap uint64) []byte {
-	at := w.alloc(8)
-	r := w.add(l, fabric.CompareSwap, remote, at, 8)
-	r.Operand, r.Swap = expected, swap
-	w.counters.Atomics++
-	return w.block.bytes[at : at+8]
+// addToWord is atomic for a fetch-and-add on a lock word.
+func (w *wire) addToWord(key wordKey, addend uint64) (at int) {
+	return w.atomic(w.links[key.node()], fabric.FetchAdd, key.offset(), addend, 0)
 }
 
 // staged is bytes that Writes can send until the next call that needs registered memory.
@@ -215,16 +238,19 @@ type staged struct{ at, size int }
 
 // stage copies at most a block of bytes to registered memory.
 func (w *wire) stage(data []byte) staged {
-	at := w.alloc(len(data))
+	if w.lacks(len(data)) {
+		w.nextBlock()
+	}
+	at := w.take(len(data))
 	return staged{at, copy(w.block.bytes[at:], data)}
 }
 
 // write sends staged bytes, durably. They must not change on the node until they are durable,
 // except through a later entry of this worker.
 func (w *wire) write(l *link, remote uint64, s staged) {
-	w.add(l, fabric.Write, remote, s.at, s.size)
-	l.unflushed = true
-	if l.Sync {
+	w.tally(l, s.size)
+	w.fill(scratch.Extend(&l.requests), fabric.Write, remote, s.at, s.size)
+	if l.unflushed = true; l.Sync {
 		l.persist = persist.AppendRange(l.persist, remote, uint64(s.size))
 	}
 }
@@ -240,19 +266,22 @@ func (w *wire) writeBytes(l *link, remote uint64, data []byte) {
 
 // writeValue sends the low size bytes of value, and makes them durable if asked.
 func (w *wire) writeValue(l *link, remote uint64, size int, value uint64, durably bool) {
-	at := w.alloc(8)
-	binary.LittleEndian.PutUint64(w.block.bytes[at:], value)
-	w.add(l, fabric.Write, remote, at, size)
-	l.unflushed = true
-	if durably && l.Sync {
+	if w.lacks(8) {
+		w.nextBlock()
+	}
+	at := w.take(8)
+	binary.LittleEndian.PutUint64(w.block.bytes[at:at+8], value)
+	w.tally(l, size)
+	w.fill(scratch.Extend(&l.requests), fabric.Write, remote, at, size)
+	if l.unflushed = true; durably && l.Sync {
 		l.persist = persist.AppendValue(l.persist, remote, size, value)
 	}
 }
 
-// expect adds an event, in which the caller sets the transaction or the word.
-func (w *wire) expect(kind eventKind, index int32, serial uint32, result []byte) *event {
+// expect adds an event for the bytes at a place in w.block. The caller sets the rest of it.
+func (w *wire) expect(kind eventKind, at, n int) *event {
 	e := scratch.Extend(&w.current.events)
-	e.kind, e.index, e.serial, e.result = kind, index, serial, result
+	e.kind, e.result = kind, w.block.bytes[at:at+n]
 	return e
 }
 
@@ -269,7 +298,7 @@ func (w *wire) post() {
 			w.counters.Requests += uint64(len(l.requests))
 			l.Conn.Post(l.requests)
 			l.posted++
-			l.requests = scratch.Trim(l.requests)
+			scratch.Empty(&l.requests)
 			b.needs = append(b.needs, need{l, l.posted, l.sent})
 		}
 	}
@@ -287,9 +316,9 @@ func (w *wire) seal(l *link) {
 		w.add(l, fabric.Send, 0, w.stage(rest[:n]).at, n)
 		rest, l.unflushed = rest[n:], false
 	}
-	l.persist = scratch.TrimBytes(l.persist)
+	scratch.EmptyBytes(&l.persist)
 	if l.unflushed {
-		w.read(l, l.base, 8)
+		w.read(l, l.base, 8, flushed)
 	}
 }
 
@@ -332,7 +361,8 @@ func (w *wire) sample(average *time.Duration, b *batch) {
 func (w *wire) settle(b *batch) {
 	w.sample(&w.roundTrip, b)
 	w.blocks = append(w.blocks, b.blocks...)
-	b.blocks, b.events = b.blocks[:0], scratch.Trim(b.events)
+	b.blocks = b.blocks[:0]
+	scratch.Empty(&b.events)
 	w.settling.Push(b)
 }
 

@@ -31,12 +31,16 @@ const (
 // transactions share, and the local queues of those that want the lock.
 type word struct {
 	wordState
+	next *word // in its chain of the table, or among the spare ones
+	// sole is the only waiter, while the word's first ticket is in flight. It spares the usual case the queues.
+	sole    waiter
+	holder  *Txn
 	waiters [2]scratch.Queue[waiter]
 }
 
+// wordState is what must be zeroed when a word is used again. The rest is empty by then.
 type wordState struct {
-	key  wordKey
-	next *word // in its chain of the table
+	key wordKey
 
 	tickets [2]lock.Ticket
 	states  [2]ticketState
@@ -47,18 +51,15 @@ type wordState struct {
 	since   time.Duration
 	turns   uint32 // grows whenever the lock is seen to change hands
 
-	// sole is the only waiter, while the word's first ticket is in flight. It spares the usual case the queues.
-	sole       waiter
-	holder     *Txn
-	handovers  int // uses of this tenure
-	overtakes  int // local priority grants in a row
-	unfinished int // entries written under this tenure that are not finished everywhere
+	handovers  int32 // uses of this tenure
+	overtakes  int32 // local priority grants in a row
+	unfinished int32 // entries written under this tenure that are not finished everywhere
 
-	localPins  int // transactions that rely on the worker's ticket as their pin
-	remotePins int // transactions that share the worker's pin
+	localPins  int32 // transactions that rely on the worker's ticket as their pin
+	remotePins int32 // transactions that share the worker's pin
 	pinSpoiled bool
 	pinBatch   uint64 // the latest batch that looks for tickets on behalf of the pin
-	pinLooks   int    // such looks in flight
+	pinLooks   int32  // such looks in flight
 }
 
 type waiter struct {
@@ -70,6 +71,9 @@ func (w *word) hasWaiters() bool { return w.waiters[0].Len()+w.waiters[1].Len() 
 
 // mayReuse reports whether the worker may use its tenure once more.
 func (w *word) mayReuse() bool { return w.handovers <= maxHandovers || w.seen.Tickets() <= 1 }
+
+// isIdle reports whether the worker has a tenure that it may use, and that none of its transactions wants.
+func (w *word) isIdle() bool { return w.owned && w.holder == nil && !w.hasWaiters() && w.mayReuse() }
 
 // enqueue adds a claim to the word's local queue. If that takes a ticket, the claim's
 // objects are read right behind it, in the hope that it is granted at once.
@@ -144,8 +148,8 @@ func (c *Coordinator) review(w *word, atOnce uint32) {
 func (c *Coordinator) take(w *word, q lock.Queue) {
 	c.tickets++
 	w.states[q], w.since = taking, c.now
-	result := c.fetchAdd(c.links[w.key.node()], w.key.offset(), q.Take())
-	c.expect(ticketTaken, int32(q), c.latestTicket(), result).word = w
+	e := c.expect(ticketTaken, c.addToWord(w.key, q.Take()), 8)
+	e.index, e.serial, e.word = int32(q), c.latestTicket(), w
 }
 
 func (c *Coordinator) onTicket(e *event) {
@@ -197,8 +201,8 @@ func (c *Coordinator) look(w *word) {
 			known |= 1 << q
 		}
 	}
-	result := c.read(c.links[w.key.node()], w.key.offset(), 8)
-	c.expect(wordSeen, known, w.tenure, result).word = w
+	e := c.read(c.links[w.key.node()], w.key.offset(), 8, wordSeen)
+	e.index, e.serial, e.word = known, w.tenure, w
 }
 
 func (c *Coordinator) onLook(e *event) {
@@ -231,7 +235,7 @@ func (c *Coordinator) handOver(w *word, atOnce uint32) {
 	if w.waiters[lock.Priority].Len() > 0 && (w.overtakes < lock.Burst || w.waiters[lock.Normal].Len() == 0) {
 		q = lock.Priority
 	}
-	w.overtakes = (w.overtakes + 1) * int(q)
+	w.overtakes = (w.overtakes + 1) * int32(q)
 	next := w.waiters[q].Pop()
 	if q == lock.Normal && w.waiters[lock.Priority].Len() > 0 {
 		c.suspect(w.waiters[lock.Priority].At(0).txn) // It has a new holder to hurry.
@@ -247,7 +251,7 @@ func (c *Coordinator) release(w *word) {
 	if w.states[lock.Priority] == granted {
 		q = lock.Priority
 	}
-	c.fetchAdd(c.links[w.key.node()], w.key.offset(), w.tickets[q].Release(w.seen))
+	c.addToWord(w.key, w.tickets[q].Release(w.seen))
 	w.states[q], w.owned = noTicket, false
 	w.tenure++
 }
@@ -279,7 +283,7 @@ func (c *Coordinator) canPin(key wordKey) bool {
 	case w == nil:
 		return true
 	case w.owned:
-		return w.holder == nil && !w.hasWaiters() && w.mayReuse()
+		return w.isIdle()
 	default:
 		return w.states == [2]ticketState{} && !w.pinSpoiled
 	}
@@ -293,19 +297,16 @@ func (c *Coordinator) pin(key wordKey) pinned {
 		c.reuse(w)
 		return pinned{w, true}
 	}
-	l := c.links[key.node()]
-	var result []byte
 	switch w.remotePins++; {
 	case w.remotePins == 1:
-		result = c.fetchAdd(l, key.offset(), lock.Pin)
+		c.expect(pinSeen, c.addToWord(key, lock.Pin), 8).word = w
 	case w.pinBatch != c.current.number: // A shared pin must end once a writer waits for it.
-		result = c.read(l, key.offset(), 8)
+		c.read(c.links[key.node()], key.offset(), 8, pinSeen).word = w
 	default:
 		return pinned{word: w}
 	}
 	w.pinBatch = c.current.number
 	w.pinLooks++
-	c.expect(pinSeen, 0, 0, result).word = w
 	return pinned{word: w}
 }
 
@@ -324,7 +325,7 @@ func (c *Coordinator) unpin(p pinned) {
 		w.localPins--
 	} else if w.remotePins--; w.remotePins == 0 {
 		w.pinSpoiled = false
-		c.fetchAdd(c.links[w.key.node()], w.key.offset(), lock.Unpin)
+		c.addToWord(w.key, lock.Unpin)
 	}
 	c.review(w, 0)
 }

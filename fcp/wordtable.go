@@ -2,7 +2,10 @@ package fcp
 
 import "github.com/hdtx/hdtx/internal/scratch"
 
-const minChains = 1024
+const (
+	minChains     = 1024
+	maxSpareWords = 8192
+)
 
 // wordTable finds the words in which the worker has a stake. It is a chained hash table,
 // since a Go map costs several times as much for a key that is added and soon deleted.
@@ -10,7 +13,7 @@ type wordTable struct {
 	chains  []*word
 	count   int
 	removed int // since the last resize
-	spare   scratch.Pool[word]
+	spare   *word
 }
 
 func (t *wordTable) chain(key wordKey) **word {
@@ -29,23 +32,23 @@ func (t *wordTable) find(key wordKey) *word {
 }
 
 func (t *wordTable) get(key wordKey) (w *word, isNew bool) {
-	if w = t.find(key); w != nil {
-		return w, false
-	}
 	if t.count >= len(t.chains)/4 {
 		t.resize(max(minChains, 4*len(t.chains)))
 	}
-	w = t.spare.Get()
-	w.wordState = wordState{}
-	w.key = key
-	t.link(w)
+	head := t.chain(key)
+	for w = *head; w != nil; w = w.next {
+		if w.key == key {
+			return w, false
+		}
+	}
+	if w = t.spare; w == nil {
+		w = new(word)
+	} else {
+		t.spare, w.wordState = w.next, wordState{}
+	}
+	w.key, w.next, *head = key, *head, w
 	t.count++
 	return w, true
-}
-
-func (t *wordTable) link(w *word) {
-	head := t.chain(w.key)
-	w.next, *head = *head, w
 }
 
 func (t *wordTable) remove(w *word) {
@@ -53,12 +56,14 @@ func (t *wordTable) remove(w *word) {
 	for *at != w {
 		at = &(*at).next
 	}
-	*at = w.next
-	t.count--
-	t.spare.Put(w)
+	if *at, t.count = w.next, t.count-1; t.count < maxSpareWords {
+		w.next, t.spare = t.spare, w
+	}
 	// A table that one large transaction left behind would cost every later one a cache miss.
-	if t.removed++; t.count < len(t.chains)/32 && len(t.chains) > minChains && t.removed > 4*len(t.chains) {
-		t.resize(len(t.chains) / 4)
+	if len(t.chains) > minChains {
+		if t.removed++; t.count < len(t.chains)/32 && t.removed > 4*len(t.chains) {
+			t.resize(len(t.chains) / 4)
+		}
 	}
 }
 
@@ -68,7 +73,8 @@ func (t *wordTable) resize(chains int) {
 	for _, w := range old {
 		for w != nil {
 			next := w.next
-			t.link(w)
+			head := t.chain(w.key)
+			w.next, *head = *head, w
 			w = next
 		}
 	}

@@ -99,6 +99,14 @@ func (t Ticket) Entitled(now Word) bool {
 // Release returns the addend that passes the lock on. held is any value of the word
 // from while t was entitled; a later one lets more priority waiters overtake.
 func (t Ticket) Release(held Word) uint64 {
+	const lastNumber, priorityFields = (1<<normalBits - 1) << normalBits, 1<<pinsAt - 1<<priorityAt
+	if t.Queue == Normal && held&priorityFields == 0 && t.Saw&lastNumber != lastNumber {
+		return 1
+	}
+	return t.releaseAny(held)
+}
+
+func (t Ticket) releaseAny(held Word) uint64 {
 	q, number := t.Queue, t.Queue.taken(t.Saw)
 	add := uint64(1) << q.at()
 	if number == q.mask() { // Undo the carries out of the served and the taken counter.

@@ -53,11 +53,19 @@ type write struct {
 	stamp uint64
 }
 
+// blindWrite is a blind entry, and what the primary has in its place.
+type blindWrite struct {
+	by    *entry
+	at    layout.Addr
+	found layout.Object
+}
+
 // judge holds the evidence for the verdict table of docs/protocol.md.
 type judge struct {
 	*logs
 	writes map[object][]write            // of entries that are pending on some node, in order
 	stored map[layout.Addr]layout.Object // the version words of the objects that they read
+	blind  []blindWrite                  // pending on some node, and not in writes
 }
 
 // decide sets each entry's verdict.
@@ -69,14 +77,15 @@ func (l *logs) decide(w *wire) error {
 			continue
 		}
 		for a, image := range e.redo.Writes() {
-			key := object{e.Epoch, a}
-			j.writes[key] = append(j.writes[key], write{e, image.Version().Stamp()})
+			if key := (object{e.Epoch, a}); e.redo.Blind() {
+				j.blind = append(j.blind, blindWrite{e, a, l.readPrimary(w, a, len(image))})
+			} else {
+				j.writes[key] = append(j.writes[key], write{e, image.Version().Stamp()})
+			}
 		}
 		for a := range e.redo.Reads() {
-			if partition, offset := l.config.PartitionOf(a); j.stored[a] == nil && l.config.Available(partition) {
-				primary := l.config.Partitions[partition].Copies[0]
-				j.stored[a] = make(layout.Object, 8)
-				w.read(primary.Node, l.config.Offset(primary)+offset, j.stored[a])
+			if j.stored[a] == nil {
+				j.stored[a] = l.readPrimary(w, a, 8)
 			}
 		}
 	}
@@ -88,7 +97,44 @@ func (l *logs) decide(w *wire) error {
 			e.verdict = j.verdict(e)
 		}
 	}
+	j.decideBlind()
 	return nil
+}
+
+// readPrimary returns bytes that the next flush fills, or nil if the partition is unavailable.
+func (l *logs) readPrimary(w *wire, a layout.Addr, size int) layout.Object {
+	if !l.available(a) {
+		return nil
+	}
+	partition, offset := l.config.PartitionOf(a)
+	primary, found := l.config.Partitions[partition].Copies[0], make(layout.Object, size)
+	w.read(primary.Node, l.config.Offset(primary)+offset, found)
+	return found
+}
+
+// decideBlind judges, last of all, the blind entries that are whole everywhere and finished nowhere. Such an
+// entry may or may not have had its lock. Either way it can be the object's last write, unless another must be.
+func (j *judge) decideBlind() {
+	taken := map[object]uint64{} // the nodes where another entry is still to be applied
+	for _, b := range j.blind {
+		if b.by.verdict == fcp.Committed {
+			taken[object{b.by.Epoch, b.at}] |= b.by.pending
+		}
+	}
+	for _, b := range j.blind {
+		e, key := b.by, object{b.by.Epoch, b.at}
+		if e.verdict != fcp.Unknown || b.found == nil {
+			continue
+		}
+		for _, w := range j.writes[key] {
+			if w.by.verdict != fcp.Aborted {
+				taken[key] |= w.by.pending
+			}
+		}
+		if e.verdict = fcp.Aborted; taken[key]&e.pending == 0 && e.redo.Replaces(j.config.Seed, b.found) {
+			e.verdict, taken[key] = fcp.Committed, taken[key]|e.pending
+		}
+	}
 }
 
 func (j *judge) verdict(e *entry) fcp.Verdict {
@@ -99,6 +145,8 @@ func (j *judge) verdict(e *entry) fcp.Verdict {
 		return fcp.Committed
 	case e.redo.Participants&witnesses(j.config, e.Epoch)&^e.pending != 0:
 		return fcp.Aborted
+	case e.redo.Blind():
+		return fcp.Unknown
 	case j.handedOver(e):
 		return fcp.Committed
 	}

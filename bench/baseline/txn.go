@@ -50,7 +50,9 @@ func begin(x *fcp.Txn, a fcp.Attempt) *txn {
 	}
 	t := of(x)
 	t.scalars = scalars{Attempt: a, probed: fcp.None}
-	t.locks, t.wishes, t.undo = scratch.Trim(t.locks), scratch.Trim(t.wishes), scratch.TrimBytes(t.undo)
+	scratch.Empty(&t.locks)
+	scratch.Empty(&t.wishes)
+	scratch.EmptyBytes(&t.undo)
 	return t
 }
 

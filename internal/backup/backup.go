@@ -19,8 +19,8 @@ const attempts = 3
 
 // Table describes a table in a backup.
 type Table struct {
-	Name   string
-	Sealed bool
+	Name                string
+	Sealed, BlindWrites bool
 }
 
 // Summary describes a backup.
@@ -73,7 +73,7 @@ func write(ctx context.Context, db *compute.DB, to io.Writer, progress Progress)
 	e := newEncoder(to)
 	progress("locking", 0)
 	err = db.Snapshot(ctx, func(part compute.SnapshotPart) error {
-		if t, n := (Table{part.Table, part.Sealed}), len(summary.Tables); n == 0 || summary.Tables[n-1] != t {
+		if t, n := (Table{part.Table, part.Sealed, part.BlindWrites}), len(summary.Tables); n == 0 || summary.Tables[n-1] != t {
 			summary.Tables = append(summary.Tables, t)
 			e.table(t)
 		}

@@ -18,7 +18,7 @@ import (
 //
 //	header   "hdtxback" | version u32
 //	frame    kind u8 | payload size u32 | payload | checksum u64
-//	table    sealed u8 | name
+//	table    flags u8 (1 sealed, 2 for blind writes) | name
 //	records  (key size uvarint | value size uvarint | key | value)..., of the latest table
 //	end      no payload; nothing follows it
 //
@@ -29,6 +29,8 @@ const (
 	version = 1
 
 	tableFrame, recordsFrame, endFrame = 'T', 'R', 'E'
+
+	sealedFlag, blindFlag = 1, 2
 
 	frameHeaderSize = 5
 	// frameTarget is the size at which a records frame ends, and maxPayload allows for one more record.
@@ -77,12 +79,15 @@ func (e *encoder) flush() {
 }
 
 func (e *encoder) table(t Table) {
-	var sealed byte
+	var flags byte
 	if t.Sealed {
-		sealed = 1
+		flags |= sealedFlag
+	}
+	if t.BlindWrites {
+		flags |= blindFlag
 	}
 	e.begin(tableFrame)
-	e.frame = append(append(e.frame, sealed), t.Name...)
+	e.frame = append(append(e.frame, flags), t.Name...)
 }
 
 func (e *encoder) record(key, value []byte) {
@@ -191,10 +196,10 @@ func (d *decoder) next() (ended bool, err error) {
 }
 
 func (d *decoder) tableFrame(payload []byte) error {
-	if len(payload) < 2 || len(payload) > 1+compute.MaxNameSize || payload[0] > 1 {
+	if len(payload) < 2 || len(payload) > 1+compute.MaxNameSize || payload[0] > sealedFlag|blindFlag {
 		return d.damaged("a malformed table")
 	}
-	t, before := Table{Name: string(payload[1:]), Sealed: payload[0] == 1}, d.summary.Tables
+	t, before := Table{Name: string(payload[1:]), Sealed: payload[0]&sealedFlag != 0, BlindWrites: payload[0]&blindFlag != 0}, d.summary.Tables
 	if len(before) > 0 && t.Name <= before[len(before)-1].Name {
 		return d.damaged("a table out of order")
 	}

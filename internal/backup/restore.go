@@ -85,8 +85,12 @@ func (l *loading) begin(t Table) (err error) {
 	if err := l.finish(); err != nil {
 		return err
 	}
+	var options []compute.TableOption
+	if t.BlindWrites {
+		options = append(options, compute.BlindWrites)
+	}
 	// Cancelling could leave a table that is made but not known to be.
-	if l.table, err = l.db.CreateTable(context.WithoutCancel(l.ctx), t.Name); err != nil {
+	if l.table, err = l.db.CreateTable(context.WithoutCancel(l.ctx), t.Name, options...); err != nil {
 		return err
 	}
 	l.made, l.sealed, l.loader = append(l.made, t.Name), t.Sealed, l.table.NewLoader(l.ctx)

@@ -37,7 +37,7 @@ func newRig(t *testing.T) *rig {
 	t.Cleanup(func() { r.Stop(); _ = r.node.Close() })
 	r.SetTime(24 * time.Hour)
 	r.nextEpoch(nil)
-	r.Store.Go(func(k *store.Task) (err error) { r.table, err = k.CreateTable("t"); return err }, func(error) {})
+	r.Store.Go(func(k *store.Task) (err error) { r.table, err = k.CreateTable("t", false); return err }, func(error) {})
 	r.until(func() bool { return r.table != nil })
 	return r
 }

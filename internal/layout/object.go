@@ -59,10 +59,21 @@ func (o Object) Payload() []byte { return o[HeaderSize:o.Size():o.Size()] }
 // Live reports whether an object starts at a, going by its header. A torn image gives a true answer.
 func (s Seed) Live(a Addr, o Object) bool { return binary.LittleEndian.Uint32(o[20:]) == s.mark(a) }
 
-// Intact reports whether o holds the whole of a live object, untorn and uncorrupted.
-func (s Seed) Intact(a Addr, o Object) bool {
-	return o.Size() <= len(o) && binary.LittleEndian.Uint64(o[8:]) == s.checksum(a, o[:o.Size()])
+// Whole returns the size of the live object that o starts with, or zero unless that is untorn and uncorrupted.
+func (s Seed) Whole(a Addr, o Object) int {
+	header := (*[HeaderSize]byte)(o)
+	size := HeaderSize + int(binary.LittleEndian.Uint16(header[16:]))
+	if binary.LittleEndian.Uint32(header[20:]) != s.mark(a) || size > len(o) {
+		return 0
+	}
+	if binary.LittleEndian.Uint64(header[8:])^s.salt(a, Version(binary.LittleEndian.Uint64(header[:])).Stamp()) != xxh3.Hash(o[16:size]) {
+		return 0
+	}
+	return size
 }
+
+// Intact reports whether o holds the whole of a live object.
+func (s Seed) Intact(a Addr, o Object) bool { return s.Whole(a, o) > 0 }
 
 // Seal writes the header of o, whose payload is the rest of it.
 func (s Seed) Seal(a Addr, o Object, stamp uint64, tag uint16) {
@@ -72,15 +83,15 @@ func (s Seed) Seal(a Addr, o Object, stamp uint64, tag uint16) {
 
 // Restamp is Seal for an object that has its third word already.
 func (s Seed) Restamp(a Addr, o Object, stamp uint64) {
-	binary.LittleEndian.PutUint64(o, uint64(NewVersion(stamp, 0)))
-	binary.LittleEndian.PutUint64(o[8:], s.checksum(a, o))
+	header, version := (*[HeaderSize]byte)(o), NewVersion(stamp, 0)
+	binary.LittleEndian.PutUint64(header[:], uint64(version))
+	binary.LittleEndian.PutUint64(header[8:], s.salt(a, version.Stamp())^xxh3.Hash(o[16:]))
 }
 
 func (s Seed) mark(a Addr) uint32 { return uint32(Mix(uint64(s)^uint64(a))>>32) | 1 }
 
-func (s Seed) checksum(a Addr, o Object) uint64 {
-	return xxh3.Hash(o[16:]) ^ Mix(Mix(uint64(s)+uint64(a))^o.Version().Stamp())
-}
+// salt is the part of a checksum that covers the address and the stamp.
+func (s Seed) salt(a Addr, stamp uint64) uint64 { return Mix(Mix(uint64(s)+uint64(a)) ^ stamp) }
 
 // Mix is a bijection that spreads every bit of x over the result.
 func Mix(x uint64) uint64 {

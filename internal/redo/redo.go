@@ -9,11 +9,15 @@
 //	body    reads × (address u64 | stamp u64), then writes:
 //	        (address<<16 | size) u64 | object image, padded to 8 bytes
 //
+// A blind entry has one write, and one read of the same address. In place of a stamp, that read has
+// how many bytes of the new payload the object must begin with already.
+//
 // Every participant gets the whole entry. An entry that would cross the end of the
 // ring starts the next lap instead. An overflow entry has its body in the overflow log.
 package redo
 
 import (
+	"bytes"
 	"encoding/binary"
 	"iter"
 	"slices"
@@ -210,6 +214,22 @@ func AppendWrite(body []byte, a layout.Addr, image layout.Object) []byte {
 	body, room := ReserveWrite(body, a, len(image))
 	copy(room, image)
 	return body
+}
+
+// Blind reports whether e was logged before its lock was known to be held. If so, it may
+// replace only an object that [Replaces] accepts.
+func (e *Entry) Blind() bool {
+	const imageAt = ReadSize + WritePrefix
+	return e.ReadCount == 1 && len(e.Body) >= imageAt+layout.HeaderSize &&
+		binary.LittleEndian.Uint64(e.Body) == binary.LittleEndian.Uint64(e.Body[ReadSize:])>>16
+}
+
+// Replaces reports whether found, which starts at the address of a blind entry, is the object that the entry means.
+func (e *Entry) Replaces(seed layout.Seed, found layout.Object) bool {
+	a, same := layout.Addr(binary.LittleEndian.Uint64(e.Body)), binary.LittleEndian.Uint64(e.Body[8:])
+	image := layout.Object(e.Body[ReadSize+WritePrefix:])
+	return seed.Live(a, found) && found.Tag() == image.Tag() && same <= uint64(min(len(found), len(image))-layout.HeaderSize) &&
+		bytes.Equal(found[layout.HeaderSize:][:same], image[layout.HeaderSize:][:same])
 }
 
 // Reads yields the address and stamp of each object that e only read.

@@ -2,17 +2,19 @@
 // next, so that the steady state allocates nothing. None is safe for concurrent use.
 package scratch
 
-import "math/bits"
+import (
+	"math/bits"
+	"slices"
+)
 
-// keptElements bounds what Trim keeps, so that one huge transaction does not hold memory for ever.
+// keptElements bounds what Empty keeps, so that one huge transaction does not hold memory for ever.
 const keptElements = 4096
 
-// Trim empties s for reuse, or drops it if it has grown unusually large.
-func Trim[T any](s []T) []T {
-	if cap(s) > keptElements {
-		return nil
+// Empty empties s for reuse, or drops it if it has grown unusually large.
+func Empty[T any](s *[]T) {
+	if *s = (*s)[:0]; cap(*s) > keptElements {
+		*s = nil
 	}
-	return s[:0]
 }
 
 // Extend lengthens a slice by one element, which keeps whatever it held. Filling that in place is
@@ -30,12 +32,11 @@ func Extend[T any](s *[]T) *T {
 // KeptBytes bounds the byte buffers that are kept for reuse.
 const KeptBytes = 256 << 10
 
-// TrimBytes is Trim for a byte buffer.
-func TrimBytes(b []byte) []byte {
-	if cap(b) > KeptBytes {
-		return nil
+// EmptyBytes is Empty for a byte buffer.
+func EmptyBytes(b *[]byte) {
+	if *b = (*b)[:0]; cap(*b) > KeptBytes {
+		*b = nil
 	}
-	return b[:0]
 }
 
 // Arena hands out bytes that stay valid until Reset.
@@ -79,37 +80,53 @@ func Spread(key uint64, n int) uint64 {
 
 // Index numbers distinct keys from zero, in the order in which they are added.
 type Index struct {
+	count int
+	few   [linearKeys]uint64 // while a linear search is quicker
 	keys  []uint64
-	slots []int32 // open addressing, holding number+1; empty while a linear search is quicker
+	slots []int32 // open addressing, holding number+1
 }
 
 const linearKeys = 8
 
-// Find returns the number of key, or -1.
-func (x *Index) Find(key uint64) int {
-	if len(x.slots) == 0 {
-		for i, k := range x.keys {
-			if k == key {
-				return i
-			}
+// Add returns the number of a key, and whether that is the next one because the key is new.
+func (x *Index) Add(key uint64) (number int, isNew bool) {
+	n := x.count
+	if uint(n) >= linearKeys {
+		return x.addToMany(key)
+	}
+	for i, k := range x.few[:n] {
+		if k == key {
+			return i, false
 		}
-		return -1
 	}
-	return int(*x.slot(key)) - 1
+	x.few[n], x.count = key, n+1
+	return n, true
 }
 
-// Add gives the next number to a key that is not in the index.
-func (x *Index) Add(key uint64) {
-	if x.keys = append(x.keys, key); len(x.keys) > linearKeys {
-		x.hashLatest()
+func (x *Index) addToMany(key uint64) (number int, isNew bool) {
+	if len(x.keys) == 0 {
+		x.keys = append(x.keys, x.few[:]...)
 	}
+	if 3*x.count >= len(x.slots) {
+		x.grow()
+	}
+	slot := x.slot(key)
+	if isNew = *slot == 0; isNew {
+		x.keys, x.count = append(x.keys, key), x.count+1
+		*slot = int32(x.count)
+	}
+	return int(*slot) - 1, isNew
 }
 
-func (x *Index) hashLatest() {
-	if n := len(x.keys); 3*n <= len(x.slots) {
-		*x.slot(x.keys[n-1]) = int32(n)
-		return
+// Has reports whether a key has been added.
+func (x *Index) Has(key uint64) bool {
+	if x.count <= linearKeys {
+		return slices.Contains(x.few[:x.count], key)
 	}
+	return *x.slot(key) != 0
+}
+
+func (x *Index) grow() {
 	size := max(256, 4*len(x.slots))
 	if size > cap(x.slots) {
 		x.slots = make([]int32, size)
@@ -130,7 +147,12 @@ func (x *Index) slot(key uint64) *int32 {
 }
 
 // Reset empties the index.
-func (x *Index) Reset() { x.keys, x.slots = Trim(x.keys), Trim(x.slots) }
+func (x *Index) Reset() {
+	if x.count = 0; len(x.keys) > 0 {
+		Empty(&x.keys)
+		Empty(&x.slots)
+	}
+}
 
 // Queue is a first-in, first-out queue.
 type Queue[T any] struct {

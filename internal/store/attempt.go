@@ -35,7 +35,9 @@ func (t *Txn) End() {
 		clear(t.entries) // They would keep large values alive.
 		clear(t.undo[:cap(t.undo)])
 	}
-	t.entries, t.wanted, t.undo = scratch.Trim(t.entries), scratch.Trim(t.wanted), scratch.Trim(t.undo)
+	scratch.Empty(&t.entries)
+	scratch.Empty(&t.wanted)
+	scratch.Empty(&t.undo)
 	t.scans, t.jobs = t.scans[:0], t.jobs[:0]
 }
 
@@ -48,7 +50,8 @@ func (t *Txn) Release() {
 		for _, s := range t.reserved {
 			s.settle(t.x.MayCommit()) // A slot that an entry may fill must never be handed out again.
 		}
-		t.reserved, t.vacated = scratch.Trim(t.reserved), scratch.Trim(t.vacated)
+		scratch.Empty(&t.reserved)
+		scratch.Empty(&t.vacated)
 	}
 	if t.phase == deciding {
 		t.phase = planning
@@ -225,6 +228,9 @@ func (t *Txn) Commit() bool {
 				t.ask(e)
 			}
 		}
+		if len(t.entries) == 1 && t.entries[0].blind {
+			t.tryBlindWrite(&t.entries[0])
+		}
 	}
 	for t.phase != finished && t.err == nil {
 		if t.phase == deciding {
@@ -245,10 +251,14 @@ func (t *Txn) Commit() bool {
 			return false
 		}
 		if t.err == nil && !t.stale && (!t.writes || t.planWrites() && t.stageWrites()) {
-			t.phase = deciding
-			t.s.committing++
+			t.beginDeciding()
 			t.x.Commit()
 		}
 	}
 	return true
+}
+
+func (t *Txn) beginDeciding() {
+	t.phase = deciding
+	t.s.committing++
 }

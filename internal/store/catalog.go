@@ -15,11 +15,14 @@ import (
 //
 //	'c'       the latest table id; ids are never reused
 //	'n' name  the table's id
-//	'i' id    the table's status, its kind of index, its first segment and its name
+//	'i' id    the table's status, its kind, its first segment and its name
 var catalog = &Table{ID: 1, Name: "(catalog)"}
 
-// hashIndex is the only kind of index so far.
-const hashIndex = 0
+// The kinds of table. Both have a hash index.
+const (
+	plainTable = iota
+	blindTable
+)
 
 var counterKey = []byte{'c'}
 
@@ -30,17 +33,18 @@ type description struct {
 	Table
 	status status
 	root   layout.Addr
+	kind   byte
 }
 
 func parseDescription(id uint32, value []byte) (description, error) {
-	if len(value) < 10 || value[1] != hashIndex {
+	if len(value) < 10 || value[1] > blindTable {
 		return description{}, fmt.Errorf("table %d has a format that this version does not know", id)
 	}
-	return description{Table{id, string(value[10:])}, status(value[0]), layout.Addr(binary.LittleEndian.Uint64(value[2:]))}, nil
+	return description{Table{id, string(value[10:])}, status(value[0]), layout.Addr(binary.LittleEndian.Uint64(value[2:])), value[1]}, nil
 }
 
 func (d description) put(t *Txn) error {
-	value := binary.LittleEndian.AppendUint64([]byte{byte(d.status), hashIndex}, uint64(d.root))
+	value := binary.LittleEndian.AppendUint64([]byte{byte(d.status), d.kind}, uint64(d.root))
 	return t.Put(catalog, idKey(d.ID), append(value, d.Name...))
 }
 
@@ -86,8 +90,12 @@ func (k *Task) OpenTable(name string) (*Table, error) {
 	return table, nil
 }
 
-// CreateTable makes an empty table.
-func (k *Task) CreateTable(name string) (*Table, error) {
+// CreateTable makes an empty table. In one for blind writes, every read takes the record's lock.
+func (k *Task) CreateTable(name string, blindWrites bool) (*Table, error) {
+	kind := byte(plainTable)
+	if blindWrites {
+		kind = blindTable
+	}
 	if name == "" {
 		return nil, errors.New("a table needs a name")
 	}
@@ -99,7 +107,7 @@ func (k *Task) CreateTable(name string) (*Table, error) {
 		if err != nil {
 			return nil, err
 		}
-		table, err := k.create(name, root)
+		table, err := k.create(name, kind, root)
 		root.settle(err == nil)
 		if !errors.Is(err, fcp.ErrInterrupted) {
 			return table, err
@@ -107,8 +115,8 @@ func (k *Task) CreateTable(name string) (*Table, error) {
 	}
 }
 
-func (k *Task) create(name string, root slot) (*Table, error) {
-	d := description{Table{Name: name}, open, root.addr()}
+func (k *Task) create(name string, kind byte, root slot) (*Table, error) {
+	d := description{Table{Name: name}, open, root.addr(), kind}
 	err := k.update(func(t *Txn) error {
 		latest, err := k.getID(t, counterKey, true)
 		if err != nil && !errors.Is(err, ErrNotFound) {

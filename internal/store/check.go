@@ -98,7 +98,7 @@ func damaged(err error) bool {
 // walk visits all that the catalog leads to.
 func (c *checker) walk() error {
 	c.reached, c.skipped, c.report.Tables, c.report.Records = map[layout.Addr]*pageBits{}, map[uint32]bool{}, 0, 0
-	if err := c.segment(description{*catalog, open, firstDataPage(c.s.c.Config(), 0)}, firstDataPage(c.s.c.Config(), 0)); err != nil {
+	if err := c.segment(description{*catalog, open, firstDataPage(c.s.c.Config(), 0), plainTable}, firstDataPage(c.s.c.Config(), 0)); err != nil {
 		return err
 	}
 	c.report.Records = 0

@@ -53,6 +53,9 @@ func (c class) valid() bool {
 	return c >= segmentClass && c <= extentClass
 }
 
+// wastes reports whether an object of class c would leave too much of a slot unused.
+func (c class) wastes(slot class) bool { return 4*c.size() < 3*slot.size() }
+
 // objectSize returns the distance between the objects of a page.
 func (c class) objectSize() int {
 	if c == segmentClass {

@@ -39,7 +39,7 @@ func (t *Txn) resolveWanted() {
 			if t.foundAtHint(e) || t.resolve(e) {
 				continue
 			}
-		case t.s.isOpen(e.table.ID) && t.askAtHint(e, e.lock || t.locksReads()):
+		case t.s.isPlain(e.table.ID) && t.askAtHint(e, e.lock || t.locksReads()):
 		case t.resolve(e):
 			continue
 		}
@@ -49,12 +49,17 @@ func (t *Txn) resolveWanted() {
 	t.wanted = t.wanted[:left]
 }
 
-// askAtHint reads the slot where the key was last seen, and reports whether there is one.
-func (t *Txn) askAtHint(e *entry, locked bool) bool {
+// hint reports whether e.ref is a slot where the key was last seen.
+func (t *Txn) hint(e *entry) bool {
 	if e.ref == 0 && !e.hinted {
 		e.ref, e.hinted = ref(t.s.addresses.get(e.hash)), true
 	}
-	if e.asked = e.ref != 0; e.asked {
+	return e.ref != 0
+}
+
+// askAtHint reads that slot, and reports whether there is one.
+func (t *Txn) askAtHint(e *entry, locked bool) bool {
+	if e.asked = t.hint(e); e.asked {
 		e.record = t.readSlot(e.ref, locked)
 	}
 	return e.asked
@@ -104,7 +109,7 @@ func (t *Txn) resolve(e *entry) bool {
 
 func (t *Txn) lookUp(e *entry, ts *tableState, immutable bool) bool {
 	x := t.x
-	locked := !immutable && (e.lock || t.locksReads())
+	locked := ts.blind || !immutable && (e.lock || t.locksReads())
 	if !e.asked || locked && !x.Object(e.record).Locked() {
 		t.askAtHint(e, locked)
 	}

@@ -34,6 +34,12 @@ type record struct {
 // parse reports whether o is a record. The slices point into it.
 func (r *record) parse(o *fcp.Object) bool { return o.Live && r.parseImage(o.Image) }
 
+const maxRecordPrefix = 1 + binary.MaxVarintLen32
+
+func appendRecordPrefix(b []byte, c class, table uint32) []byte {
+	return binary.AppendUvarint(append(b, byte(c)), uint64(table))
+}
+
 // splitRecord cuts a record's payload after the table's id. With no valid class, it is not a record.
 func splitRecord(p []byte) (c class, table uint32, rest []byte) {
 	if len(p) < 2 {

@@ -113,7 +113,7 @@ func (t *Txn) scanBucket(sc *scan, ts *tableState, from Cursor) (ready bool, err
 			continue
 		}
 		var r record
-		h, ok, err := t.follow(bh, slot, locked, &r)
+		h, ok, err := t.follow(bh, slot, locked || ts.blind, &r)
 		if err != nil {
 			return false, err
 		}

@@ -39,9 +39,9 @@ type Snapshot struct {
 
 // SnapshotPart is some of a table's records. Every table has at least one part, and its parts are consecutive.
 type SnapshotPart struct {
-	Table        string
-	Sealed       bool
-	Keys, Values [][]byte
+	Table               string
+	Sealed, BlindWrites bool
+	Keys, Values        [][]byte
 	// Done estimates the fraction of the snapshot that has been read.
 	Done float64
 }
@@ -173,7 +173,7 @@ func (s *Snapshot) Next(k *Task) (*SnapshotPart, error) {
 	if len(s.segments)+len(s.records) == 0 {
 		s.segments = append(s.segments, d.root)
 	}
-	part := &SnapshotPart{Table: d.Name, Sealed: d.status == sealed}
+	part := &SnapshotPart{Table: d.Name, Sealed: d.status == sealed, BlindWrites: d.kind == blindTable}
 	var err error
 	if len(s.records) == 0 {
 		err = s.readSegment(k, d.ID, cut(&s.segments, 1)[0])

@@ -28,6 +28,7 @@ const (
 type tableState struct {
 	id      uint32
 	status  status
+	blind   bool // its records may be replaced with no hide mark, so reading one takes its lock
 	loading *job
 	directory
 }
@@ -49,10 +50,10 @@ func (s *Store) state(id uint32) *tableState {
 	return ts
 }
 
-// isOpen is a quick look, which may say no of a table that has not been used lately.
-func (s *Store) isOpen(id uint32) bool {
+// isPlain reports whether a table is open and not for blind writes. It is a quick look, which may say no of one that has not been used lately.
+func (s *Store) isPlain(id uint32) bool {
 	ts := s.recent[id%uint32(len(s.recent))]
-	return ts != nil && ts.id == id && ts.status == open
+	return ts != nil && ts.id == id && ts.status == open && !ts.blind
 }
 
 func (ts *tableState) know(st status, root layout.Addr) {
@@ -72,6 +73,7 @@ func (s *Store) loadJob(ts *tableState) *job {
 				return ignoreRetryable(k.settle(ts.id)) // Whoever began it may have died.
 			}
 			if err == nil && generation == s.generation {
+				ts.blind = d.kind == blindTable
 				ts.know(d.status, d.root)
 			}
 			return err

@@ -169,14 +169,15 @@ func (s *Store) prefetchAddress(table *Table, hash uint64) {
 
 // find returns the key's entry, which it adds if need be.
 func (t *Txn) find(table *Table, key []byte, hash uint64) *entry {
-	number := hash
-	for i := t.index.Find(number); i >= 0; i = t.index.Find(number) {
+	for number := hash; ; number++ {
+		i, isNew := t.index.Add(number)
+		if isNew {
+			break
+		}
 		if e := &t.entries[i]; e.is(table, key) {
 			return e
 		}
-		number++
 	}
-	t.index.Add(number)
 	e := scratch.Extend(&t.entries)
 	e.entryScalars = entryScalars{}
 	e.number, e.hash, e.blind = int32(len(t.entries)-1), hash, true

@@ -144,7 +144,7 @@ func (t *Txn) planEntry(e *entry, lacking *[]int) {
 	case t.evict != 0:
 		e.moves, c = e.ref.addr().Page() == t.evict, current
 	default: // A value that has shrunk gives its slot back, if there is another to be had.
-		e.moves = 4*c.size() < 3*current.size() && !t.s.pool.exhausted()
+		e.moves = c.wastes(current) && !t.s.pool.exhausted()
 	}
 	if e.indexed = e.moves; e.moves && e.slot == 0 {
 		e.slot = reserve(c)
@@ -187,7 +187,7 @@ func (t *Txn) stageWrites() bool {
 
 // stageBuckets changes the index entries of keys that are there, and then adds the new ones.
 func (t *Txn) stageBuckets() bool {
-	t.edits = scratch.Trim(t.edits)
+	scratch.Empty(&t.edits)
 	t.editsBy.Reset()
 	adding := false
 	for i := range t.entries {
@@ -224,10 +224,8 @@ func (t *Txn) stageBuckets() bool {
 }
 
 func (t *Txn) edit(e *entry) *bucket {
-	i := t.editsBy.Find(uint64(e.bucket))
-	if i < 0 {
-		i = len(t.edits)
-		t.editsBy.Add(uint64(e.bucket))
+	i, isNew := t.editsBy.Add(uint64(e.bucket))
+	if isNew {
 		b, _, _ := parseBucket(t.x.Object(e.bucket), e.table.ID)
 		t.edits = append(t.edits, edit{e.bucket, append(t.arena.Alloc(maxBucketPayload)[:0], b...)})
 	}
@@ -269,8 +267,8 @@ func (t *Txn) stageEntry(e *entry) {
 		at = t.reserved[e.slot-1].ref
 		h = t.x.Lock(at.addr())
 	}
-	var room [1 + binary.MaxVarintLen32]byte
-	prefix := binary.AppendUvarint(append(room[:0], byte(at.class())), uint64(e.table.ID))
+	var room [maxRecordPrefix]byte
+	prefix := appendRecordPrefix(room[:0], at.class(), e.table.ID)
 	if size, _ := shapeOf(e.table.ID, len(e.key), len(e.pending)); size > at.class().size() {
 		panic("store: a record is larger than its slot")
 	}
@@ -288,6 +286,24 @@ func (t *Txn) stageEntry(e *entry) {
 		rest = rest[n:]
 	}
 	t.x.Write(h, stamp, kindLarge.tag(len(e.key)), prefix, e.key, binary.LittleEndian.AppendUint16(nil, uint16(count)), e.extents, rest)
+}
+
+// tryBlindWrite begins a commit of one round, if the transaction's only act is a Put that the table and the
+// cached address allow it for. If the lock is taken or the record has gone, the next attempt is an ordinary one.
+func (t *Txn) tryBlindWrite(e *entry) {
+	ts := t.s.state(e.table.ID)
+	if !ts.blind || ts.status != open || !e.dirty || e.deleted || e.state != wanted || len(t.scans) > 0 || t.stale || !t.attempt() || !t.hint(e) {
+		return
+	}
+	size, extents := shapeOf(e.table.ID, len(e.key), len(e.pending))
+	if c, current := classFor(size), e.ref.class(); extents > 0 || c > current || c.wastes(current) {
+		return
+	}
+	var room [maxRecordPrefix]byte
+	prefix := appendRecordPrefix(room[:0], e.ref.class(), e.table.ID)
+	if t.x.Replace(e.ref.addr(), t.s.freshStamp(), kindRecord.tag(len(e.key)), len(prefix)+len(e.key), prefix, e.key, e.pending) {
+		t.beginDeciding()
+	}
 }
 
 // committed brings the worker's caches and free lists up to date.
@@ -310,5 +326,6 @@ func (t *Txn) committed() {
 	for _, s := range t.vacated {
 		t.s.pool.freed(s)
 	}
-	t.reserved, t.vacated = scratch.Trim(t.reserved), scratch.Trim(t.vacated)
+	scratch.Empty(&t.reserved)
+	scratch.Empty(&t.vacated)
 }

@@ -211,6 +211,9 @@ func (c *call) end(err error) {
 		w.tracef("%s: %v: %v", c.k.c.id, record, err)
 	}
 	if err == nil && slices.ContainsFunc(record.Ops, writes) {
+		if c.Rounds == 1 && len(record.Ops) == 1 {
+			w.events["blind write in one round"]++
+		}
 		w.springAmbush(c)
 	}
 	c.done(err)

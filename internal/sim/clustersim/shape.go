@@ -39,6 +39,7 @@ type shape struct {
 	// Probabilities for each transaction.
 	declared, readOnly, scans, deletes, slow, cancelled float64
 	crossed                                             float64 // it reads one key and writes another, which is how write skew begins
+	blind                                               float64 // it only puts one key; if not zero, the main table is for blind writes
 
 	faults     int
 	checkStore bool // at the end; it locks every page, which costs more than the rest of a run
@@ -89,6 +90,7 @@ func newShape(r *rand.Rand, failures bool) shape {
 		s.faults = 1 + r.IntN(6)
 	}
 	s.release = pick(r, offload.Remote, offload.Remote, offload.Emulated)
+	s.blind = pick(r, 0, 0, 0, 0, 0, 0, 0.4, 0.85)
 	return s
 }
 

@@ -83,7 +83,7 @@ func (w *world) excused(err error) bool {
 func (w *world) createTable(p *process, name string, keys int) *table {
 	t := new(table)
 	p.persist(func(task *store.Task) (err error) {
-		if t.Table, err = task.CreateTable(name); errors.Is(err, store.ErrTableExists) {
+		if t.Table, err = task.CreateTable(name, w.shape.blind > 0 && (name == "main" || w.chance(0.5))); errors.Is(err, store.ErrTableExists) {
 			t.Table, err = task.OpenTable(name)
 		}
 		return err
@@ -162,7 +162,7 @@ func (w *world) runSideTable(p *process) {
 func (w *world) newCall() *call {
 	c := &call{w: w, afar: w.chance(0.3), fickle: w.chance(0.3)}
 	c.ReadOnly, c.Priority = w.chance(w.shape.readOnly), w.chance(0.1)
-	if c.program = w.newProgram(c.ReadOnly); w.chance(w.shape.declared) {
+	if c.program = w.newProgram(c.ReadOnly); w.chance(w.shape.declared) && (len(c.operations) > 1 || w.shape.blind == 0) {
 		for _, op := range c.operations {
 			if op.key != nil && w.chance(0.9) {
 				c.Keys = append(c.Keys, engine.Key{Table: op.table.Table, Key: op.key, Write: op.action != get})
@@ -182,6 +182,14 @@ func (w *world) newProgram(readOnly bool) program {
 			a = remove
 		}
 		p.operations = append(p.operations, operation{action: a, table: t, key: key, end: store.Cursor(s.buckets) << 32})
+	}
+	if !readOnly && w.chance(s.blind) {
+		t, key := w.main, w.main.keys[w.random.IntN(s.hotKeys)]
+		if w.side != nil && w.chance(0.3) {
+			t, key = w.side, pick(w.random, w.side.keys...)
+		}
+		add(put, t, key)
+		return p
 	}
 	if !readOnly && w.chance(s.crossed) {
 		order := w.random.Perm(s.hotKeys)
