@@ -60,6 +60,13 @@ func (w *Worker) patrol() {
 	}
 }
 
+func (r *run) allowance() time.Duration {
+	if r.pooled && r.shared { // The other members need none of its records.
+		return patrolInterval / 2
+	}
+	return callbackAllowance << r.revoked
+}
+
 func (w *Worker) inspect(r *run) {
 	var reason error
 	for i := 0; i < len(r.members) && reason == nil; i++ {
@@ -68,7 +75,7 @@ func (w *Worker) inspect(r *run) {
 	switch {
 	case r.ending != nil:
 	case r.state == calling:
-		if reason != nil || w.now-r.calledAt > callbackAllowance<<r.revoked {
+		if reason != nil || w.now-r.calledAt > r.allowance() {
 			w.revoke(r, reason)
 		}
 	case reason == nil:

@@ -34,6 +34,8 @@ type runScalars struct {
 	slot      int // in Worker.active
 	current   int // the member whose callback runs
 	shared    bool
+	pooled    bool // calls with no key in common could join it
+	hindered  bool // a callback had to wait for a key
 	keys      int
 	successor *run // calls that wait for this run's keys
 	reruns    int
@@ -59,24 +61,23 @@ func (w *Worker) enqueue(r *run) {
 	}
 }
 
-func (w *Worker) start(r *run) {
-	options := store.Options{ReadOnly: true}
-	for _, c := range r.members {
-		options.ReadOnly, options.Priority = options.ReadOnly && c.ReadOnly, options.Priority || c.Priority
-	}
-	r.state, r.slot, r.shared = starting, len(w.active), len(r.members) > 1
+// begin makes a run active, with no keys yet.
+func (w *Worker) begin(r *run, options store.Options) {
+	r.state, r.slot = starting, len(w.active)
 	w.active = append(w.active, r)
 	r.txn.Begin(w.Store, options, r.wake)
-	for _, c := range r.members {
-		c.run = r
-		for i := range c.Keys {
-			k := &c.Keys[i]
-			if r.txn.Declare(k.Table, k.Key, k.hash, k.Write); k.Write && w.intents != nil {
-				w.intents.record(k.hash, r)
-			}
+}
+
+// declare adds a member's keys to a run that has not asked for any yet.
+func (w *Worker) declare(r *run, c *Call) {
+	before := r.txn.Keys()
+	for i := range c.Keys {
+		k := &c.Keys[i]
+		if r.txn.Declare(k.Table, k.Key, k.hash, k.Write); k.Write && w.intents != nil {
+			w.intents.record(k.hash, r)
 		}
 	}
-	w.advance(r)
+	c.run, c.own, r.shared = r, r.txn.Since(before), len(r.members) > 1
 }
 
 // advance takes a run as far as it can go. It is harmless at any time.
@@ -87,7 +88,7 @@ func (w *Worker) advance(r *run) {
 	}
 	switch r.state {
 	case starting:
-		if !r.txn.Fetch() {
+		if r == w.pool.open || !r.txn.Fetch() {
 			return
 		}
 		if err := r.txn.Err(); err != nil {
@@ -119,7 +120,7 @@ func (w *Worker) callNext(r *run) {
 		return
 	}
 	if r.shared {
-		r.txn.Mark()
+		r.txn.Mark(r.members[r.current].own)
 	}
 	w.give(r, Start)
 }
@@ -138,7 +139,7 @@ func (w *Worker) Fetch(c *Call) bool {
 		r.calledAt = w.now
 		return true
 	}
-	r.state = fetching
+	r.state, r.hindered = fetching, true
 	return false
 }
 
@@ -203,7 +204,7 @@ func (w *Worker) commit(r *run) {
 }
 
 func (w *Worker) end(c *Call, err error) {
-	if c.Err, c.run, c.alone, c.hashed = err, nil, false, false; err == nil {
+	if c.Err, c.run, c.alone, c.hashed, c.deferrals = err, nil, false, false, 0; err == nil {
 		w.Stats.Commits++
 		w.Stats.Rounds += uint64(c.Rounds)
 	} else {
@@ -218,6 +219,9 @@ func (w *Worker) finish(r *run) {
 	rounds, retries := r.txn.Rounds(), max(r.reruns, r.txn.Failures())
 	for _, c := range r.members {
 		c.Rounds, c.Retries = c.Rounds+rounds, c.Retries+retries
+	}
+	if r.pooled {
+		w.pool.learn(r, rounds <= uncontendedRounds && retries == 0 && !r.hindered && r.revoked == 0)
 	}
 	r.txn.End()
 	last := w.active[len(w.active)-1]

@@ -1,5 +1,7 @@
 package engine
 
+import "github.com/hdtx/hdtx/internal/store"
+
 // The scheduler keeps conflicts between one worker's transactions off the network. A run records
 // an intent on each key that its members have declared for writing. A call that meets an intent
 // does not queue for the remote lock: it joins the run that starts when that one ends. So however
@@ -11,6 +13,8 @@ const (
 	// A run is bounded so that other workers get their turn at its locks.
 	maxRunMembers = 128
 	maxRunKeys    = 1024
+	// maxDeferrals is how often a call that has waited for one run may be sent to wait for another.
+	maxDeferrals = 2
 )
 
 // intents is a direct-mapped table from a key's hash to the latest run that declared it.
@@ -56,29 +60,70 @@ func (w *Worker) schedule(c *Call) {
 		w.held = append(w.held, c)
 		return
 	}
-	// A priority call goes straight to the priority queues, and a single read needs no lock at all.
-	joins := w.intents != nil && !c.alone && !c.Priority && (!c.ReadOnly || len(c.Keys) > 1)
-	var ahead *run
 	if !c.hashed {
 		w.Anticipate(c)
 	}
-	for i := 0; i < len(c.Keys) && joins && ahead == nil; i++ {
-		ahead = w.intents.holder(c.Keys[i].hash)
-	}
-	if ahead == nil {
-		r := w.newRun()
-		r.members = append(r.members, c)
-		w.start(r)
+	// A priority call goes straight to the priority queues, and a single read needs no lock at all.
+	if w.intents == nil || c.alone || c.Priority || c.ReadOnly && len(c.Keys) <= 1 {
+		w.startAlone(c)
 		return
 	}
-	c.Rounds -= ahead.txn.Rounds() // It waits only for the rest of them.
+	ahead, writesAll := w.obstacle(c)
+	switch {
+	case ahead != nil:
+		c.Rounds -= ahead.txn.Rounds() // It waits only for the rest of them.
+		w.queueBehind(ahead, c)
+	case writesAll || w.pool.open != nil && w.meets(c, w.pool.open):
+		w.addToPool(c)
+	default:
+		w.startAlone(c)
+	}
+}
+
+// obstacle returns a run that has begun to lock one of the call's keys, if there is one.
+// If not, it reports whether the call has keys, and has declared them all for writing.
+func (w *Worker) obstacle(c *Call) (ahead *run, writesAll bool) {
+	writesAll = len(c.Keys) > 0
+	for i := range c.Keys {
+		k := &c.Keys[i]
+		if r := w.intents.holder(k.hash); r != nil && r != w.pool.open {
+			return r, false
+		}
+		writesAll = writesAll && k.Write
+	}
+	return nil, writesAll
+}
+
+func (w *Worker) meets(c *Call, r *run) bool {
+	for i := range c.Keys {
+		if w.intents.holder(c.Keys[i].hash) == r {
+			return true
+		}
+	}
+	return false
+}
+
+func (w *Worker) startAlone(c *Call) {
+	r := w.newRun()
+	r.members = append(r.members, c)
+	w.begin(r, c.Options)
+	w.declare(r, c)
+	w.advance(r)
+}
+
+func (r *run) hasRoom(c *Call) bool {
+	return len(r.members) == 0 || len(r.members) < maxRunMembers && r.keys+len(c.Keys) <= maxRunKeys
+}
+
+func (r *run) add(c *Call) { r.members, r.keys = append(r.members, c), r.keys+len(c.Keys) }
+
+func (w *Worker) queueBehind(ahead *run, c *Call) {
 	for {
 		if ahead.successor == nil {
 			ahead.successor = w.newRun()
 		}
-		ahead = ahead.successor
-		if n := len(ahead.members); n == 0 || n < maxRunMembers && ahead.keys+len(c.Keys) <= maxRunKeys {
-			ahead.members, ahead.keys = append(ahead.members, c), ahead.keys+len(c.Keys)
+		if ahead = ahead.successor; ahead.hasRoom(c) {
+			ahead.add(c)
 			return
 		}
 	}
@@ -97,5 +142,23 @@ func (w *Worker) handOn(r *run, rounds int) {
 			c.Rounds += rounds
 		}
 	}
-	w.start(next)
+	options := store.Options{ReadOnly: true}
+	kept := next.members[:0]
+	for i, c := range next.members {
+		// One member that waited for a lock would hold up the others, and every call that wants their keys.
+		if ahead, _ := w.obstacle(c); ahead != nil && c.deferrals < maxDeferrals && (len(kept) > 0 || i < len(next.members)-1) {
+			c.deferrals++
+			c.Rounds -= ahead.txn.Rounds()
+			w.queueBehind(ahead, c)
+			continue
+		}
+		kept, options.ReadOnly = append(kept, c), options.ReadOnly && c.ReadOnly
+	}
+	clear(next.members[len(kept):])
+	next.members = kept
+	w.begin(next, options)
+	for _, c := range kept {
+		w.declare(next, c)
+	}
+	w.advance(next)
 }

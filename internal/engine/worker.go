@@ -48,9 +48,11 @@ type Call struct {
 	Err             error
 	Rounds, Retries int
 
-	run    *run
-	hashed bool
-	alone  bool // it may not share a run
+	run       *run
+	own       store.Span
+	hashed    bool
+	alone     bool  // it may not share a run
+	deferrals uint8 // how often it has been sent to wait for another run
 }
 
 // Txn returns the transaction that the callback works on while it has the turn.
@@ -105,7 +107,8 @@ type Worker struct {
 	closed      bool
 
 	intents *intents // nil without the scheduler
-	held    []*Call  // submitted while paused
+	pool    pool
+	held    []*Call // submitted while paused
 	active  []*run
 	ready   scratch.Queue[*run]
 	turns   scratch.Queue[Turn]
@@ -211,7 +214,7 @@ func (w *Worker) NextTurn() (Turn, bool) {
 
 // Flush posts the requests that have gathered.
 func (w *Worker) Flush() {
-	if w.paused {
+	if w.closePool(); w.paused {
 		return
 	}
 	w.c.Flush()
@@ -232,7 +235,7 @@ func (w *Worker) NextTimer() time.Duration {
 		return w.now
 	case w.paused:
 		return next
-	case w.ready.Len()+len(w.held) > 0 || w.Store.Runnable():
+	case w.ready.Len()+len(w.held) > 0 || w.pool.open != nil || w.Store.Runnable():
 		return w.now
 	}
 	return min(next, w.c.NextTimer())

@@ -51,7 +51,9 @@ type txnScalars struct {
 	written  int  // bytes
 	writes   bool // some entry may be dirty
 	undoable bool
-	next     int32 // the entry after the one that it used last
+	latest   int32 // the entry that it used last
+	next     int32 // the one after that, going round within own
+	own      Span
 
 	// Of the worker's side.
 	x          *fcp.Txn
@@ -199,8 +201,8 @@ func (t *Txn) use(table *Table, key []byte) *entry {
 	} else if e = t.useOutOfOrder(table, key); e == nil {
 		return nil
 	}
-	if t.next = e.number + 1; int(t.next) == len(t.entries) {
-		t.next = 0
+	if t.latest, t.next = e.number, e.number+1; t.next == t.own.to || int(t.next) == len(t.entries) {
+		t.next = t.own.from
 	}
 	if len(t.scans) > 0 {
 		t.noteScannedAbsence(e)
@@ -212,14 +214,8 @@ func (t *Txn) use(table *Table, key []byte) *entry {
 }
 
 func (t *Txn) useOutOfOrder(table *Table, key []byte) *entry {
-	if n := int32(len(t.entries)); n > 0 {
-		latest := t.next - 1
-		if latest < 0 {
-			latest = n - 1
-		}
-		if e := &t.entries[latest]; e.is(table, key) {
-			return e
-		}
+	if int(t.latest) < len(t.entries) && t.entries[t.latest].is(table, key) {
+		return &t.entries[t.latest]
 	}
 	if len(key) > MaxKeySize {
 		_ = t.Fail(CheckSizes(key, nil))
@@ -355,8 +351,17 @@ func (e *entry) writtenBytes() int {
 	return len(e.key) + len(e.pending)
 }
 
-// Mark starts a part of the transaction that Undo can take back.
-func (t *Txn) Mark() { t.undoable, t.undo = true, t.undo[:0] }
+// Span is the keys that were new when one callback's were declared.
+type Span struct{ from, to int32 }
+
+// Keys returns how many keys the transaction has.
+func (t *Txn) Keys() int { return len(t.entries) }
+
+// Since returns the span of the keys that have been added since Keys returned from.
+func (t *Txn) Since(from int) Span { return Span{int32(from), int32(len(t.entries))} }
+
+// Mark starts a part of the transaction that Undo can take back, and that is likely to use the given keys.
+func (t *Txn) Mark(own Span) { t.undoable, t.undo, t.own, t.next = true, t.undo[:0], own, own.from }
 
 // Undo takes back the writes since Mark.
 func (t *Txn) Undo() {
