@@ -133,6 +133,7 @@ type call struct {
 	// has a goroutine to itself, which gets its turns through the channel.
 	runner *runner
 	turns  chan engine.Step
+	early  bool // the callback has started, and the worker does not know
 	cutOff bool // the worker stopped while the callback ran
 }
 
@@ -147,16 +148,21 @@ func (tx *Tx) fetch() {
 	if c.runner != nil && c.runner.fetch(c) {
 		return
 	}
-	if c.worker.post(message{call: c, kind: fetch}) {
+	if c.post(message{call: c, kind: fetch}) {
 		<-c.turns
 	} else {
 		_ = tx.txn.Fail(ErrClosed)
 	}
 }
 
+func (c *call) post(m message) bool {
+	m.early, c.early = c.early, false
+	return c.worker.post(m)
+}
+
 // handBack sends a message that ends the call's turn, and returns its next step.
 func (c *call) handBack(m message) engine.Step {
-	if !c.worker.post(m) {
+	if !c.post(m) {
 		c.cutOff = true
 		return engine.End
 	}
@@ -168,12 +174,17 @@ func (db *DB) transact(ctx context.Context, fn func(*Tx) error, readOnly bool, o
 	if c == nil {
 		c = new(call)
 		c.init(db)
+		c.Reusable = true
 	}
 	c.Ctx, c.Options = ctx, store.Options{ReadOnly: readOnly, Priority: urgent(ctx)}
 	for _, option := range options {
 		c.Priority = c.Priority || option == Priority
 	}
-	for step := c.handBack(message{call: c, kind: submit}); step == engine.Start; {
+	step := engine.Start
+	if c.early = ctx.Err() == nil && !db.pool.closing.Load() && c.StartEarly(); !c.early {
+		step = c.handBack(message{call: c, kind: submit})
+	}
+	for step == engine.Start {
 		step = c.runHere(fn)
 	}
 	if c.cutOff {

@@ -20,10 +20,11 @@ const (
 )
 
 type message struct {
-	kind messageKind
-	call *call
-	err  error  // of an outcome
-	do   func() // of a command
+	kind  messageKind
+	early bool // it is the first that the worker hears of the call
+	call  *call
+	err   error  // of an outcome
+	do    func() // of a command
 }
 
 // inbox is how other goroutines reach a worker, and where the worker sleeps.
@@ -48,7 +49,7 @@ func (b *inbox) post(m message) bool {
 		return false
 	}
 	slot := scratch.Extend(&b.messages)
-	if slot.kind, slot.call, slot.err, slot.do = m.kind, m.call, m.err, m.do; len(b.messages) == 1 {
+	if slot.kind, slot.early, slot.call, slot.err, slot.do = m.kind, m.early, m.call, m.err, m.do; len(b.messages) == 1 {
 		b.filled.Store(true)
 	}
 	asleep, endpoint := b.asleep, b.endpoint

@@ -143,7 +143,11 @@ func (w *worker) receive() {
 		}
 	}
 	for i := range w.taken {
-		switch m := &w.taken[i]; m.kind {
+		m := &w.taken[i]
+		if m.early {
+			w.engine.Adopt(&m.call.Call)
+		}
+		switch m.kind {
 		case submit:
 			w.engine.Submit(&m.call.Call)
 		case fetch:

@@ -256,3 +256,13 @@ func FuzzFrames(f *testing.F) {
 		}
 	})
 }
+
+func TestATableForBlindWritesIsRestoredAsOne(t *testing.T) {
+	from, to := open(t, 1, 1, 16<<20), open(t, 1, 1, 16<<20)
+	must(from.CreateTable(t.Context(), "blind", compute.BlindWrites))
+	must(from.CreateTable(t.Context(), "plain"))
+	check(save(t, from).Restore(t.Context(), to, false, quiet))
+	if got := save(t, to).Tables; !slices.Equal(got, []Table{{Name: "blind", BlindWrites: true}, {Name: "plain"}}) {
+		t.Fatalf("restored %+v", got)
+	}
+}

@@ -4,12 +4,12 @@ import "github.com/hdtx/hdtx/internal/store"
 
 // Calls that arrive together and declare only writes share a run even with no key in common. Their requests
 // go with one doorbell anyway, and one transaction costs less than several. But whatever holds up one member
-// holds up all. So the pool grows slowly while its runs go through unhindered, and halves when one does not.
+// holds up all. So the pool grows slowly while its runs go through unhindered, and shrinks when one does not.
 
 const (
-	maxPooled = 16
+	maxPooled = 8
 	// runsPerStep is how many unhindered runs make room for one more member.
-	runsPerStep       = 16
+	runsPerStep       = 8
 	uncontendedRounds = 2
 )
 
@@ -28,7 +28,7 @@ func (p *pool) learn(r *run, unhindered bool) {
 	if unhindered {
 		p.credit = min(p.credit+1, (maxPooled-1)*runsPerStep)
 	} else {
-		p.credit /= 2
+		p.credit = p.credit * 3 / 4
 	}
 }
 

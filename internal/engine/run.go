@@ -63,9 +63,21 @@ func (w *Worker) enqueue(r *run) {
 
 // begin makes a run active, with no keys yet.
 func (w *Worker) begin(r *run, options store.Options) {
-	r.state, r.slot = starting, len(w.active)
-	w.active = append(w.active, r)
+	w.activate(r, starting)
 	r.txn.Begin(w.Store, options, r.wake)
+}
+
+func (w *Worker) activate(r *run, state runState) {
+	r.state, r.slot = state, len(w.active)
+	w.active = append(w.active, r)
+}
+
+// Adopt takes on a call that has started early.
+func (w *Worker) Adopt(c *Call) {
+	r := c.run
+	c.Rounds, c.Retries = 0, 0
+	r.members, r.calledAt, r.ending = append(r.members, c), w.now, w.reasonToEnd(c)
+	w.activate(r, calling)
 }
 
 // declare adds a member's keys to a run that has not asked for any yet.
@@ -232,7 +244,11 @@ func (w *Worker) finish(r *run) {
 }
 
 func (w *Worker) recycle(r *run) {
+	if len(r.members) == 1 && r.members[0].Reusable && r.members[0].run == nil {
+		r.members[0].kept = r
+	} else {
+		w.spare.Put(r)
+	}
 	clear(r.members)
 	r.runScalars, r.members = runScalars{}, r.members[:0]
-	w.spare.Put(r)
 }

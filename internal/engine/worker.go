@@ -43,12 +43,14 @@ type Call struct {
 	store.Options
 	// Owner is the driver's.
 	Owner any
+	// Reusable lets a call with no keys keep its transaction when it ends, for StartEarly.
+	Reusable bool
 
 	// Err, Rounds and Retries are set for the End turn.
 	Err             error
 	Rounds, Retries int
 
-	run       *run
+	run, kept *run
 	own       store.Span
 	hashed    bool
 	alone     bool  // it may not share a run
@@ -60,6 +62,16 @@ func (c *Call) Txn() *store.Txn { return &c.run.txn }
 
 // Shared reports whether other calls' callbacks work on the same transaction. Failing it makes each run alone.
 func (c *Call) Shared() bool { return c.run.shared }
+
+// StartEarly gives a Reusable call the turn without Submit, if it has been used before. Any goroutine may call it.
+// That spares a callback on its own goroutine one exchange with the worker, which must Adopt the call before Fetch or Return.
+func (c *Call) StartEarly() bool {
+	if c.run, c.kept = c.kept, nil; c.run == nil {
+		return false
+	}
+	c.run.txn.BeginAgain(c.Options)
+	return true
+}
 
 // Step is what a turn asks of a call.
 type Step uint8

@@ -26,6 +26,11 @@ func (t *Txn) Begin(s *Store, options Options, wake func()) {
 	t.beginAttempt()
 }
 
+// BeginAgain is Begin on the callback's side, for a Txn that has ended. Its first attempt begins with Fetch or Commit.
+func (t *Txn) BeginAgain(options Options) {
+	t.txnScalars = txnScalars{s: t.s, seed: t.seed, Options: options, wake: t.wake}
+}
+
 // End gives up what the transaction holds, and makes the Txn ready for Begin.
 func (t *Txn) End() {
 	t.Release()

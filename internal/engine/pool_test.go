@@ -1,0 +1,66 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"testing"
+)
+
+// pooledRig has a full pool's credit, and a cached address for each of the keys "0" to "9".
+func pooledRig(t *testing.T) *rig {
+	r := newRig(t)
+	for key := range 10 {
+		load := r.start(context.Background())
+		r.put(load, strconv.Itoa(key))
+		r.await(load, End)
+	}
+	r.until(r.Quiet)
+	r.pool.credit = (maxPooled - 1) * runsPerStep
+	return r
+}
+
+func (r *rig) submitWriters(count int) (calls []*Call) {
+	for key := range count {
+		calls = append(calls, &Call{Ctx: context.Background(), Keys: []Key{{Table: r.table, Key: []byte(strconv.Itoa(key)), Write: true}}})
+		r.Submit(calls[key])
+	}
+	return calls
+}
+
+func TestWritersThatArriveTogetherShareARunAndFailAlone(t *testing.T) {
+	r := pooledRig(t)
+	calls, refusal := r.submitWriters(3), errors.New("refused")
+	for i, call := range calls {
+		if r.await(call, Start); !call.Shared() {
+			t.Fatalf("call %d runs alone", i)
+		}
+		if i == 1 {
+			r.Return(call, refusal)
+		} else {
+			r.put(call, strconv.Itoa(i))
+		}
+	}
+	for i, call := range calls {
+		if r.await(call, End); (call.Err != nil) != (i == 1) || call.Rounds != 2 {
+			t.Errorf("call %d ended with %v after %d rounds", i, call.Err, call.Rounds)
+		}
+	}
+}
+
+func TestABlockedCallbackSoonLetsThePoolGoOn(t *testing.T) {
+	r := pooledRig(t)
+	calls, credit := r.submitWriters(2), r.pool.credit
+	r.await(calls[0], Start)
+	r.Advance(r.now + patrolInterval)
+	r.await(calls[1], Start)
+	r.put(calls[1], "1")
+	r.await(calls[1], End)
+
+	r.put(calls[0], "0")
+	r.await(calls[0], Start)
+	r.put(calls[0], "0")
+	if r.await(calls[0], End); calls[0].Err != nil || calls[1].Err != nil || r.pool.credit >= credit {
+		t.Fatalf("the calls ended with %v and %v, and the credit went from %d to %d", calls[0].Err, calls[1].Err, credit, r.pool.credit)
+	}
+}
