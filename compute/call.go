@@ -88,6 +88,14 @@ func (db *DB) Submit(ctx context.Context, job *Job) {
 	}
 }
 
+// move passes a job to the worker of another shard, which also gets it when it is submitted again.
+func (c *call) move() {
+	if c.worker = c.db.pool.workers[c.Shard]; !c.worker.post(message{call: c, kind: submit}) {
+		c.Call = engine.Call{Owner: c, Home: c.Home}
+		go c.endJob()(ErrClosed)
+	}
+}
+
 // endJob gives the job back to its owner, and returns what to tell the outcome to.
 func (c *call) endJob() (done func(error)) {
 	job := c.job
@@ -138,8 +146,9 @@ type call struct {
 }
 
 func (c *call) init(db *DB) {
-	*c = call{db: db, worker: db.pool.next(), turns: make(chan engine.Step, 1)}
-	c.Owner, c.jobTx.call = c, c
+	*c = call{db: db, turns: make(chan engine.Step, 1)}
+	c.Owner, c.jobTx.call, c.Home = c, c, db.pool.next()
+	c.worker = db.pool.workers[c.Home]
 }
 
 // fetch waits until the transaction has what the callback has asked for.

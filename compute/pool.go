@@ -61,6 +61,7 @@ func newPool(s settings) *pool {
 		}
 		p.workers[i] = newWorker(engine.Options{
 			CacheBytes: s.cacheBytes / int64(s.workers), NoScheduler: s.noScheduler, Hooks: store.Hooks{Barrier: barrier},
+			Shard: i, Shards: s.workers,
 		})
 		p.workers[i].log = cmp.Or(s.log, zap.NewNop())
 		go p.workers[i].supervise()
@@ -68,8 +69,8 @@ func newPool(s settings) *pool {
 	return p
 }
 
-// next spreads calls over the workers. A call keeps its worker when it is used again.
-func (p *pool) next() *worker { return p.workers[p.turn.Add(1)%uint32(len(p.workers))] }
+// next spreads calls over the workers. A call keeps its home when it is used again.
+func (p *pool) next() int { return int(p.turn.Add(1) % uint32(len(p.workers))) }
 
 // task runs work on the first worker. If ctx ends first, the work goes on unobserved.
 func (p *pool) task(ctx context.Context, work func(*store.Task) error) error {

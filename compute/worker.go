@@ -108,6 +108,9 @@ func (w *worker) flushIfFull() {
 func (w *worker) give(r *runner, turn engine.Turn) bool {
 	c := turn.Call.Owner.(*call)
 	switch {
+	case turn.Step == engine.Move:
+		c.move()
+		return true
 	case c.runner != nil:
 		return r.switchTo(c.runner)
 	case c.job == nil || turn.Step == engine.Continue:

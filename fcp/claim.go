@@ -18,8 +18,10 @@ type claim struct {
 	word   *word
 	state  claimState
 	writes bool
-	first  Handle // of the list through Object.sibling
-	behind uint32 // the ticket right behind which all the objects were read
+	// contested is set if the worker had to queue behind another for the lock.
+	contested bool
+	first     Handle // of the list through Object.sibling
+	behind    uint32 // the ticket right behind which all the objects were read
 }
 
 // Claim is for a Protocol. It makes the transaction wait for the lock of an object, or with None for that of the
@@ -36,7 +38,7 @@ func (t *Txn) Claim(h Handle) (index int32, fresh bool) {
 	i, fresh := t.claimIndex.Add(uint64(key))
 	if fresh {
 		cl := scratch.Extend(&t.claims)
-		cl.key, cl.first, cl.writes, cl.state = key, None, false, waiting
+		cl.key, cl.first, cl.writes, cl.contested, cl.state = key, None, false, false, waiting
 		t.unheld++
 	}
 	if cl := &t.claims[i]; o != nil {
@@ -57,6 +59,11 @@ func (t *Txn) GuardsWrites(claim int32) bool {
 	return cl.writes || t.entry.Overflow && cl.key == t.c.overflowKey()
 }
 
+// Contested reports whether the lock of an object, or with None of any, was got after another worker had it.
+func (t *Txn) Contested(h Handle) bool {
+	return t.contested && (h == None || t.objects[h].wantLock && t.claims[t.objects[h].claim].contested)
+}
+
 // readClaimed reads the claim's objects, or only those with no read in flight.
 func (t *Txn) readClaimed(cl *claim, keepInFlight bool) {
 	for h := cl.first; h != None; h = t.objects[h].sibling {
@@ -72,6 +79,9 @@ func (t *Txn) onGrant(index int32, atOnce uint32) {
 	t.unheld--
 	t.c.unheld--
 	t.stallMark = 0
+	if cl.word.contested {
+		cl.contested, t.contested = true, true
+	}
 	if t.state == ended {
 		return // Its owner is about to close it.
 	}

@@ -64,6 +64,7 @@ type txnScalars struct {
 	requeues  uint8
 	usedLocks bool // it has gone on while holding some
 	suspect   bool
+	contested bool // some claim is
 
 	rounds    int
 	lastBatch uint64

@@ -44,12 +44,12 @@ type wordState struct {
 
 	tickets [2]lock.Ticket
 	states  [2]ticketState
-	owned   bool      // a ticket is granted and usable
-	seen    lock.Word // the latest value; while owned, one from this tenure
-	tenure  uint32    // counts changes of owned, to date the answer to a look
-	looking bool      // a look is delayed or in flight
-	since   time.Duration
-	turns   uint32 // grows whenever the lock is seen to change hands
+	owned   bool          // a ticket is granted and usable
+	seen    lock.Word     // the latest value; while owned, one from this tenure
+	tenure  uint32        // counts changes of owned, to date the answer to a look
+	looking bool          // a look is delayed or in flight
+	since   time.Duration // the ticket was taken, or the lock was last seen to change hands
+	turns   uint32        // grows whenever the lock is seen to change hands
 
 	handovers  int32 // uses of this tenure
 	overtakes  int32 // local priority grants in a row
@@ -58,6 +58,7 @@ type wordState struct {
 	localPins  int32 // transactions that rely on the worker's ticket as their pin
 	remotePins int32 // transactions that share the worker's pin
 	pinSpoiled bool
+	contested  bool   // the latest ticket found others before it
 	pinBatch   uint64 // the latest batch that looks for tickets on behalf of the pin
 	pinLooks   int32  // such looks in flight
 }
@@ -155,7 +156,9 @@ func (c *Coordinator) take(w *word, q lock.Queue) {
 func (c *Coordinator) onTicket(e *event) {
 	w, q := e.word, lock.Queue(e.index)
 	w.tickets[q], w.states[q] = lock.Ticket{Queue: q, Saw: lock.Word(e.value())}, queued
-	if next := w.sole; next.txn != nil && w.tickets[q].Saw.Free() {
+	free := w.tickets[q].Saw.Free()
+	w.contested = !free && w.tickets[q].Saw.Tickets() > 0
+	if next := w.sole; next.txn != nil && free {
 		w.states[q], w.seen, w.owned, w.tenure = granted, w.tickets[q].Issued(), true, 1
 		w.holder, w.handovers, w.sole.txn = next.txn, 1, nil
 		next.txn.onGrant(next.claim, e.serial)
@@ -211,7 +214,7 @@ func (c *Coordinator) onLook(e *event) {
 	if e.serial == w.tenure {
 		now := lock.Word(e.value())
 		if now.Passed(w.seen) {
-			w.turns++
+			w.turns, w.since = w.turns+1, c.now
 		}
 		w.seen = now
 		for q := range lock.Queue(2) {

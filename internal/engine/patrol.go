@@ -19,6 +19,9 @@ const (
 // errRegroup sends a run's members back to the scheduler.
 var errRegroup = errors.New("the transaction must run again")
 
+// errRedeclared does so for a call that has more keys now.
+var errRedeclared = errors.New("the transaction must run again with the keys that it asked for")
+
 func (w *Worker) reasonToEnd(c *Call) error {
 	switch {
 	case w.closed:
@@ -116,10 +119,13 @@ func (w *Worker) revoke(r *run, reason error) {
 func (w *Worker) fail(r *run, err error) {
 	w.finish(r)
 	for _, c := range r.members {
-		if r.shared && !errors.Is(err, fcp.ErrUnknownOutcome) {
+		switch {
+		case errors.Is(err, errRedeclared):
+			w.schedule(c)
+		case r.shared && !errors.Is(err, fcp.ErrUnknownOutcome):
 			c.alone = true
 			w.schedule(c)
-		} else {
+		default:
 			w.end(c, err)
 		}
 	}

@@ -141,6 +141,9 @@ func (w *Worker) callNext(r *run) {
 // If it returns true, that is so already and the callback keeps the turn.
 func (w *Worker) Fetch(c *Call) bool {
 	r := c.run
+	if r.ending == nil && w.redeclare(r, c) {
+		r.ending = errRedeclared
+	}
 	if r.ending != nil {
 		_ = r.txn.Fail(r.ending)
 		return true
@@ -216,7 +219,8 @@ func (w *Worker) commit(r *run) {
 }
 
 func (w *Worker) end(c *Call, err error) {
-	if c.Err, c.run, c.alone, c.hashed, c.deferrals = err, nil, false, false, 0; err == nil {
+	c.alone, c.hashed, c.deferrals, c.moved, c.redeclared = false, false, 0, false, false
+	if c.Err, c.run = err, nil; err == nil {
 		w.Stats.Commits++
 		w.Stats.Rounds += uint64(c.Rounds)
 	} else {
@@ -231,6 +235,9 @@ func (w *Worker) finish(r *run) {
 	rounds, retries := r.txn.Rounds(), max(r.reruns, r.txn.Failures())
 	for _, c := range r.members {
 		c.Rounds, c.Retries = c.Rounds+rounds, c.Retries+retries
+	}
+	if w.router != nil {
+		w.router.learn(&r.txn, w.now)
 	}
 	if r.pooled {
 		w.pool.learn(r, rounds <= uncontendedRounds && retries == 0 && !r.hindered && r.revoked == 0)

@@ -15,6 +15,8 @@ const (
 	maxRunKeys    = 1024
 	// maxDeferrals is how often a call that has waited for one run may be sent to wait for another.
 	maxDeferrals = 2
+	// maxRedeclared is the most keys that are added to a call.
+	maxRedeclared = 64
 )
 
 // intents is a direct-mapped table from a key's hash to the latest run that declared it.
@@ -47,7 +49,9 @@ func (w *Worker) Anticipate(c *Call) {
 
 // Submit starts a call.
 func (w *Worker) Submit(c *Call) {
-	c.Rounds, c.Retries = 0, 0
+	if !c.moved {
+		c.Rounds, c.Retries = 0, 0
+	}
 	w.schedule(c)
 }
 
@@ -62,6 +66,10 @@ func (w *Worker) schedule(c *Call) {
 	}
 	if !c.hashed {
 		w.Anticipate(c)
+	}
+	if w.router != nil && !c.alone && !c.Priority && !c.Reusable && w.router.moves(c, w.now) {
+		w.turns.Push(Turn{c, Move})
+		return
 	}
 	// A priority call goes straight to the priority queues, and a single read needs no lock at all.
 	if w.intents == nil || c.alone || c.Priority || c.ReadOnly && len(c.Keys) <= 1 {
@@ -101,6 +109,35 @@ func (w *Worker) meets(c *Call, r *run) bool {
 		}
 	}
 	return false
+}
+
+// redeclare treats the first locks that a callback asks for as if they had been declared. If one is
+// spoken for, it adds the wanted keys to the call's, and reports that the call should be scheduled again.
+func (w *Worker) redeclare(r *run, c *Call) bool {
+	wishes := r.txn.Wishes()
+	if w.intents == nil || c.Reusable || c.ReadOnly || c.Priority || c.alone || c.redeclared || r.shared || wishes > maxRedeclared || r.txn.Locking() {
+		return false
+	}
+	taken := false
+	for i := 0; i < wishes && !taken; i++ {
+		if wish := r.txn.Wish(i); wish.Write {
+			holder := w.intents.holder(wish.Hash)
+			taken = holder != nil && holder != r || w.router != nil && w.router.belongsElsewhere(wish.Hash, w.now)
+		}
+	}
+	c.keyBytes.Reset()
+	for i := range wishes {
+		switch wish := r.txn.Wish(i); {
+		case taken:
+			c.Keys = append(c.Keys, Key{wish.Table, c.keyBytes.Copy(wish.Key), wish.Write, wish.Hash})
+		case wish.Write:
+			w.intents.record(wish.Hash, r)
+		}
+	}
+	if taken {
+		c.redeclared, c.moved, r.hindered = true, false, true
+	}
+	return taken
 }
 
 func (w *Worker) startAlone(c *Call) {

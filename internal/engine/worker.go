@@ -43,6 +43,8 @@ type Call struct {
 	store.Options
 	// Owner is the driver's.
 	Owner any
+	// Home is the shard that runs the call unless one of its keys belongs elsewhere, and Shard the one for a Move turn.
+	Home, Shard int
 	// Reusable lets a call with no keys keep its transaction when it ends, for StartEarly.
 	Reusable bool
 
@@ -50,11 +52,15 @@ type Call struct {
 	Err             error
 	Rounds, Retries int
 
-	run, kept *run
-	own       store.Span
-	hashed    bool
-	alone     bool  // it may not share a run
-	deferrals uint8 // how often it has been sent to wait for another run
+	run, kept  *run
+	own        store.Span
+	hashed     bool
+	alone      bool          // it may not share a run
+	deferrals  uint8         // how often it has been sent to wait for another run
+	moved      bool          // it has come from another shard
+	movedFor   uint64        // the hash of the hot key that brought it, or zero
+	redeclared bool          // keys that its callback asked for have been added to Keys
+	keyBytes   scratch.Arena // of those keys
 }
 
 // Txn returns the transaction that the callback works on while it has the turn.
@@ -83,6 +89,8 @@ const (
 	Continue
 	// End reports the outcome. The call is the driver's again.
 	End
+	// Move asks for the call to be submitted to the worker of its Shard.
+	Move
 )
 
 // Turn is a step for a call.
@@ -95,7 +103,9 @@ type Turn struct {
 type Options struct {
 	CacheBytes  int64
 	NoScheduler bool
-	Hooks       store.Hooks
+	// Shard is this worker's number among the Shards of its compute node.
+	Shard, Shards int
+	Hooks         store.Hooks
 }
 
 // Stats totals a worker's work.
@@ -120,6 +130,7 @@ type Worker struct {
 
 	intents *intents // nil without the scheduler
 	pool    pool
+	router  *router // nil without the scheduler, or with one shard
 	held    []*Call // submitted while paused
 	active  []*run
 	ready   scratch.Queue[*run]
@@ -134,6 +145,9 @@ func New(options Options) *Worker {
 	w := &Worker{Store: store.New(options.CacheBytes, options.Hooks), lease: fcp.Never, paused: true}
 	if !options.NoScheduler {
 		w.intents = new(intents)
+		if options.Shards > 1 {
+			w.router = &router{shard: options.Shard, shards: options.Shards}
+		}
 	}
 	return w
 }

@@ -81,6 +81,32 @@ func (t *Txn) Rerun() {
 // Locking reports whether the transaction holds or waits for any lock.
 func (t *Txn) Locking() bool { return t.x != nil && t.x.Locking() }
 
+// Contested yields the hash of each record whose lock another worker had first.
+func (t *Txn) Contested(yield func(hash uint64) bool) {
+	for i := 0; t.x != nil && t.x.Contested(fcp.None) && i < len(t.entries); i++ {
+		if e := &t.entries[i]; e.state == resolved && e.present && e.lock && !e.immutable && t.x.Contested(e.record) && !yield(e.hash) {
+			return
+		}
+	}
+}
+
+// Wish is a key that has been asked for and is not at hand.
+type Wish struct {
+	Table *Table
+	Key   []byte
+	Hash  uint64
+	Write bool
+}
+
+// Wishes returns how many keys the next Fetch is to get.
+func (t *Txn) Wishes() int { return len(t.wanted) }
+
+// Wish returns one of them. Its bytes last until End.
+func (t *Txn) Wish(i int) Wish {
+	e := &t.entries[t.wanted[i]]
+	return Wish{e.table, e.key, e.hash, e.lock}
+}
+
 // Failures returns how many attempts have lost a race.
 func (t *Txn) Failures() int { return t.failures }
 

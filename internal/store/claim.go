@@ -103,6 +103,8 @@ func (a *allocator) claim(k *Task, c class, candidates []layout.Addr) error {
 	})
 	if len(attempts) < len(candidates) {
 		a.giveWay()
+	} else {
+		a.losses = 0
 	}
 	for i := range attempts {
 		at := &attempts[i]

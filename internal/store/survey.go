@@ -16,7 +16,8 @@ const (
 	// sweepCost is how many unused pages are taken for each page that is swept in vain.
 	sweepCost = 8
 	// maxNoted bounds each list of pages.
-	maxNoted = 1 << 13
+	maxNoted  = 1 << 13
+	maxLosses = 3
 )
 
 // survey is what a worker has heard of pages that it does not own. All of it is hints.
@@ -25,8 +26,10 @@ type survey struct {
 	partial [][]*room // by class
 	empty   []layout.Addr
 
-	unused   []layout.Addr
-	frontier int // the next partition in which to look for unused pages
+	unused     []layout.Addr
+	unusedFrom int // the first partition that they were read from
+	frontier   int // the next partition in which to look for unused pages
+	losses     int // claims in a row that found a page taken
 
 	toSweep []layout.Addr
 	swept   int // the next partition to sweep
@@ -136,9 +139,14 @@ func (a *allocator) candidates(c class, n, bytes int) []layout.Addr {
 }
 
 // giveWay skips some unused pages after losing one, since another worker is going through the same list.
+// After several losses in a row it takes the list to be out of date, and has it read again.
 func (a *allocator) giveWay() {
-	if len(a.unused) > 0 {
-		n := a.s.random.IntN(min(len(a.unused), 16*maxClaimBatch))
+	switch a.losses++; {
+	case len(a.unused) == 0:
+	case a.losses > maxLosses:
+		a.unused, a.frontier, a.losses = nil, a.unusedFrom, 0
+	default:
+		n := a.s.random.IntN(min(len(a.unused), 8*maxClaimBatch<<a.losses))
 		a.unused = slices.Concat(a.unused[n:], a.unused[:n])
 	}
 }
@@ -196,7 +204,7 @@ func (a *allocator) findUnused(k *Task) error {
 	if err != nil {
 		return err
 	}
-	a.frontier += count
+	a.unusedFrom, a.frontier = a.frontier, a.frontier+count
 	slices.SortStableFunc(descriptors, func(d, e descriptor) int {
 		return int(uint64(d.page)%config.PartitionSize) - int(uint64(e.page)%config.PartitionSize)
 	})

@@ -40,7 +40,7 @@ type call struct {
 
 func (c *call) submit(k *worker, done func(error)) {
 	w := c.w
-	c.k, c.done, c.Owner, c.Ctx, c.stop = k, done, c, context.Background(), func() {}
+	c.done, c.Owner, c.Ctx, c.stop = done, c, context.Background(), func() {}
 	c.record.Invoke = w.tick()
 	c.record.ID = fmt.Sprint("T", c.record.Invoke)
 	if c.patience > 0 {
@@ -48,8 +48,13 @@ func (c *call) submit(k *worker, done func(error)) {
 		c.Ctx = ctx
 		w.network.After(c.patience, cancel)
 	}
-	k.calls = append(k.calls, c)
-	if w.chance(0.5) {
+	c.Home = slices.Index(k.c.workers, k)
+	c.sendTo(k)
+}
+
+func (c *call) sendTo(k *worker) {
+	c.k, k.calls = k, append(k.calls, c)
+	if c.w.chance(0.5) {
 		k.post(func() { k.engine.Anticipate(&c.Call) })
 	}
 	k.post(func() { k.engine.Submit(&c.Call) })
@@ -82,6 +87,10 @@ func (c *call) take(step engine.Step) {
 		c.proceed()
 	case engine.End:
 		c.end(c.Err)
+	case engine.Move:
+		c.w.events["call moved to another shard"]++
+		c.k.forget(c)
+		c.sendTo(c.k.c.workers[c.Shard])
 	}
 }
 
@@ -185,7 +194,7 @@ func writes(op history.Op) bool { return op.Kind == history.Put || op.Kind == hi
 // end records what the client was told.
 func (c *call) end(err error) {
 	w, record := c.w, c.record
-	c.k.calls = slices.DeleteFunc(c.k.calls, func(other *call) bool { return other == c })
+	c.k.forget(c)
 	record.Return, record.Outcome = w.tick(), history.Aborted
 	switch {
 	case err == nil && (!c.returned || c.result != nil):

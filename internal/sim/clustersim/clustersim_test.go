@@ -60,7 +60,7 @@ func runSuite(t *testing.T, failures bool, usual uint64, events ...string) {
 	}
 }
 
-var loadEvents = []string{"call shared a run", "overflow log used", "ring wrapped", "chains posted", "table sealed", "table dropped", "index split", "store checked", "pool full", "blind write in one round"}
+var loadEvents = []string{"call shared a run", "call moved to another shard", "overflow log used", "ring wrapped", "chains posted", "table sealed", "table dropped", "index split", "store checked", "pool full", "blind write in one round"}
 
 func TestHealthy(t *testing.T) { runSuite(t, false, healthySeeds, loadEvents...) }
 

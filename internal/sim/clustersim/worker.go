@@ -2,6 +2,7 @@ package clustersim
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/hdtx/hdtx/internal/engine"
@@ -21,11 +22,17 @@ type worker struct {
 	calls    []*call // posted, and not yet answered
 }
 
-func (c *computeNode) startWorker() *worker {
+func (c *computeNode) startWorker(shard, shards int) *worker {
 	k := &worker{c: c}
-	k.engine = engine.New(engine.Options{CacheBytes: cacheBytes, NoScheduler: c.w.shape.noScheduler, Hooks: store.Hooks{Barrier: k.raiseBarrier}})
+	k.engine = engine.New(engine.Options{
+		CacheBytes: cacheBytes, NoScheduler: c.w.shape.noScheduler, Hooks: store.Hooks{Barrier: k.raiseBarrier}, Shard: shard, Shards: shards,
+	})
 	k.process = c.w.spawn(c, k.drive)
 	return k
+}
+
+func (k *worker) forget(c *call) {
+	k.calls = slices.DeleteFunc(k.calls, func(other *call) bool { return other == c })
 }
 
 // post has the worker run do between two of its steps.
