@@ -84,7 +84,7 @@ func (db *DB) Submit(ctx context.Context, job *Job) {
 	}
 	if err != nil {
 		c.Rounds, c.Retries = 0, 0
-		go c.endJob()(err) // A Done that submits again must not recurse.
+		go c.endJob()(db.pool.explain(err)) // A Done that submits again must not recurse.
 	}
 }
 
@@ -92,7 +92,7 @@ func (db *DB) Submit(ctx context.Context, job *Job) {
 func (c *call) move() {
 	if c.worker = c.db.pool.workers[c.Shard]; !c.worker.post(message{call: c, kind: submit}) {
 		c.Call = engine.Call{Owner: c, Home: c.Home}
-		go c.endJob()(ErrClosed)
+		go c.endJob()(c.db.pool.explain(ErrClosed))
 	}
 }
 
@@ -197,9 +197,9 @@ func (db *DB) transact(ctx context.Context, fn func(*Tx) error, readOnly bool, o
 		step = c.runHere(fn)
 	}
 	if c.cutOff {
-		return ErrClosed
+		return db.pool.explain(ErrClosed)
 	}
-	err := c.Err
+	err := db.pool.explain(c.Err)
 	c.Ctx, c.Err = nil, nil
 	db.pool.calls.Put(c)
 	return err
@@ -257,6 +257,6 @@ func (c *call) runJob() (err error) {
 // returnFromAfar gives a job's result to a worker that another goroutine drives by now.
 func (c *call) returnFromAfar(err error) {
 	if !c.worker.post(message{call: c, kind: outcome, err: err}) {
-		c.endJob()(ErrClosed)
+		c.endJob()(c.db.pool.explain(ErrClosed))
 	}
 }

@@ -83,10 +83,21 @@ func closeAfterFailures(db *DB, nodes []*memnode.Node, limit int) {
 		go func() {
 			<-node.Done()
 			if stopped.Add(1) == int64(limit) {
+				if cause := node.Err(); cause != nil {
+					db.pool.cause.Store(&cause)
+				}
 				_ = db.closeWithin(0) // The owner's Close returns the same error.
 			}
 		}()
 	}
+}
+
+// explain adds to an error that comes of closing why the DB closed itself, if it did.
+func (p *pool) explain(err error) error {
+	if cause := p.cause.Load(); cause != nil && (errors.Is(err, ErrClosed) || errors.Is(err, ErrUnknownOutcome)) {
+		return fmt.Errorf("%w: a memory node failed: %w", err, *cause)
+	}
+	return err
 }
 
 // loadEmbedded opens the cluster in dir, and returns its state if it has one.

@@ -25,6 +25,7 @@ const (
 type pool struct {
 	workers  []*worker
 	closing  atomic.Bool
+	cause    atomic.Pointer[error] // why the DB closed itself
 	turn     atomic.Uint32
 	calls    sync.Pool // of Update and View
 	barrier  func(context.Context) error
@@ -75,7 +76,7 @@ func (p *pool) next() int { return int(p.turn.Add(1) % uint32(len(p.workers))) }
 // task runs work on the first worker. If ctx ends first, the work goes on unobserved.
 func (p *pool) task(ctx context.Context, work func(*store.Task) error) error {
 	w := p.workers[0]
-	return p.await(ctx, w, func(done func(error)) { w.engine.Store.Go(work, done) })
+	return p.explain(p.await(ctx, w, func(done func(error)) { w.engine.Store.Go(work, done) }))
 }
 
 // await runs start on a worker, and waits until it or something that it began calls done.

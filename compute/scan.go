@@ -1,12 +1,12 @@
 package compute
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"iter"
 
+	"github.com/hdtx/hdtx/internal/scratch"
 	"github.com/hdtx/hdtx/internal/store"
 )
 
@@ -14,7 +14,7 @@ import (
 // A cursor holds nothing open, and is valid on any compute node for as long as the table exists.
 type Cursor uint64
 
-// Record is a key and its value. The bytes are the caller's.
+// Record is a key and its value. The bytes are the caller's, and share their memory with some other records'.
 type Record struct{ Key, Value []byte }
 
 const (
@@ -34,6 +34,7 @@ func (t *Table) Scan(ctx context.Context, from Cursor, limit int) ([]Record, Cur
 		return nil, 0, fmt.Errorf("cursor %d did not come from Scan", from)
 	}
 	var found []Record
+	var copies scratch.Arena // It is never reset.
 	size, to := 0, store.End
 	for buckets := min(max(limit/keysPerBucket, 1), maxScanBuckets); ; {
 		var batch []Record
@@ -42,7 +43,7 @@ func (t *Table) Scan(ctx context.Context, from Cursor, limit int) ([]Record, Cur
 			records, end, err := tx.scan(t, at, to, buckets)
 			batch, next = batch[:0], end
 			for key, value := range records {
-				batch = append(batch, Record{bytes.Clone(key), bytes.Clone(value)})
+				batch = append(batch, Record{copies.Copy(key), copies.Copy(value)})
 			}
 			return err
 		})

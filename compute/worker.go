@@ -19,6 +19,8 @@ const (
 	spinTime = 50 * time.Microsecond
 	// restTime is how long it is idle before it gives back the memory that it kept for reuse.
 	restTime = time.Second
+	// shrinkInterval is how often a busy worker does, or each reused buffer would grow to the largest use that it ever had.
+	shrinkInterval = 10 * time.Second
 )
 
 var clockOrigin = time.Now()
@@ -44,6 +46,7 @@ type worker struct {
 	now          time.Duration
 	activeAt     time.Duration // when it last had work
 	shrunkAt     time.Duration // activeAt, when it last did
+	shrinkAt     time.Duration // when it next does, however busy
 	alone        bool          // there is no other processor for the goroutines that it wakes
 	replacedAt   time.Duration // when the watchdog last replaced the driver
 	waryUntil    time.Duration // until when each callback of a job gets a goroutine
@@ -82,6 +85,10 @@ func (w *worker) drive(r *runner) {
 		}
 		w.engine.Poll()
 		w.now = clock()
+		if w.now >= w.shrinkAt {
+			w.shrinkAt = w.now + shrinkInterval
+			w.engine.Shrink()
+		}
 		if w.engine.Advance(w.now) {
 			w.activeAt = w.now
 			w.logRepairs()
@@ -124,7 +131,7 @@ func (w *worker) give(r *runner, turn engine.Turn) bool {
 	case turn.Step == engine.Start:
 		return r.runJob(c)
 	}
-	done, err := c.endJob(), c.Err
+	done, err := c.endJob(), c.db.pool.explain(c.Err)
 	if w.now < w.waryUntil {
 		go done(err)
 		w.wokeCaller = true

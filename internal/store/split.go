@@ -35,6 +35,14 @@ func (k *Task) split(table uint32, seg segment) error {
 
 	x := k.begin()
 	defer x.Close()
+	// The header's lock comes first and alone. Many workers that took tickets on every bucket would long stand in each other's way.
+	first := x.Read(seg.addr(), bucketSize, true)
+	if err := k.wait(x, first); err != nil {
+		return err
+	}
+	if h, ok := parseHeader(x.Object(first), table); ok && h.depth() != int(seg.depth) {
+		return nil
+	}
 	parent, moved := lockSegment(x, seg.addr(), true), lockSegment(x, child.addr(), false)
 	if err := k.readSegment(x, table, parent); err != nil {
 		return err

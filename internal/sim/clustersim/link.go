@@ -141,3 +141,7 @@ func (ch *channel) FreeRings(ctx context.Context, epoch uint64, keep []int) erro
 func (ch *channel) Zero(ctx context.Context, epoch, offset, length uint64) error {
 	return ch.do(func() error { return ch.Node.Zero(ctx, epoch, offset, length) })
 }
+
+func (ch *channel) Introduce(ctx context.Context, member string) (control.Info, error) {
+	return ask(ch, func() (control.Info, error) { return ch.Node.Introduce(ctx, member) })
+}

@@ -76,8 +76,8 @@ func (w *world) startCompute(workers int) *computeNode {
 		channels: map[*memoryNode]*channel{}, cutUntil: map[*memoryNode]time.Duration{}, clockOffset: pick(w.random, 0, 1000*time.Hour),
 	}
 	w.members = append(w.members, c)
-	for range workers {
-		c.workers = append(c.workers, c.startWorker())
+	for shard := range workers {
+		c.workers = append(c.workers, c.startWorker(shard, workers))
 	}
 	c.shareLease()
 	c.steering = w.spawn(c, c.steer)
@@ -405,8 +405,4 @@ func (c *computeNode) fill(s *session) {
 		return nil
 	}
 	k.post(func() { k.engine.Store.Go(work, func(error) { s.fillEnded, c.poked = true, true }) })
-}
-
-func (ch *channel) Introduce(ctx context.Context, member string) (control.Info, error) {
-	return ask(ch, func() (control.Info, error) { return ch.Node.Introduce(ctx, member) })
 }
