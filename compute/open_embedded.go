@@ -14,6 +14,7 @@ import (
 	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/fabric/local"
+	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/memnode"
 )
 
@@ -119,11 +120,19 @@ func (s *site) loadEmbedded(ctx context.Context, dir string) (_ *cluster.State, 
 	return view.State, nil
 }
 
+func (o *Options) defaultSize() int64 {
+	if room := memnode.SharedRoom(); o.Dir != "" && o.Durability == Memory && room > 0 {
+		return min(max(room/2/int64(o.Nodes)&^(layout.MinData-1), layout.MinData), defaultEmbeddedSize)
+	}
+	return defaultEmbeddedSize
+}
+
 // adopt fills in the options that were left out, from the store if it exists.
 func (o *Options) adopt(state *cluster.State) error {
 	if state == nil {
 		o.Replicas = cmp.Or(o.Replicas, 1)
-		o.Nodes, o.Size = cmp.Or(o.Nodes, o.Replicas), cmp.Or(o.Size, defaultEmbeddedSize)
+		o.Nodes = cmp.Or(o.Nodes, o.Replicas)
+		o.Size = cmp.Or(o.Size, o.defaultSize())
 		return nil
 	}
 	// A node that was replaced leaves an unused entry, or for a while a second one with its address.

@@ -74,7 +74,8 @@ type Options struct {
 	// has another, Open fails; only a Memory store that was closed cleanly can change, to Disk.
 	Durability Durability
 	// Size is the pool of each embedded memory node, in bytes. The default for a new store is
-	// 64 GiB, of which only what is written takes space. A pool of 2 GiB or more can be reopened larger.
+	// 64 GiB, of which only what is written takes space; with Dir and Memory, at most a share of half of
+	// what /dev/shm has free. A pool of 2 GiB or more can be reopened larger.
 	Size int64
 	// Nodes is the number of embedded memory nodes. The default is Replicas.
 	Nodes int

@@ -168,3 +168,13 @@ func TestReopenAfterKill(t *testing.T) {
 		t.Errorf("count %d after %d: %v", count, acknowledged, err)
 	}
 }
+
+func TestAMemoryStoreInADirectoryOpensAtItsDefaultSize(t *testing.T) {
+	db, err := compute.Open(t.Context(), compute.Options{Dir: t.TempDir(), Durability: compute.Memory, Replicas: 2})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := db.Close(); err != nil {
+		t.Fatal(err)
+	}
+}

@@ -208,6 +208,7 @@ func (t *Txn) log() {
 	t.countRound()
 	t.state, t.unfinished, t.batch = committing, true, c.current.number
 	c.committing.Push(t)
+	c.urge()
 }
 
 // setHideMarks writes the version word of each written object that readers can reach.
@@ -302,6 +303,9 @@ func (t *Txn) finish() {
 	}
 	t.batch = c.current.number
 	c.finishing.Push(t)
+	if t.failed || t.contested || len(t.pins) > 0 || e.Overflow {
+		c.urge()
+	}
 	if t.failed {
 		t.state = voiding
 		return

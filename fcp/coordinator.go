@@ -149,7 +149,7 @@ func (c *Coordinator) Repairs() uint64 { return c.counters.Repairs }
 
 // Poll collects completions from the fabric.
 func (c *Coordinator) Poll() {
-	if c.landing.Len()+c.settling.Len() > 0 && c.failure == nil {
+	if (c.landing.Len()+c.settling.Len() > 0 || c.unsynced != 0) && c.failure == nil {
 		c.endpoint.Poll()
 	}
 }
@@ -169,6 +169,9 @@ func (c *Coordinator) Advance(now time.Duration) bool {
 	}
 	if now >= c.nextDelay {
 		c.runDelayed()
+	}
+	if c.unsynced != 0 && (now >= c.syncAt || c.logging.Len() > 0) {
+		c.urge()
 	}
 	if len(c.suspects) > 0 {
 		c.untangle()
@@ -224,7 +227,9 @@ func (c *Coordinator) Unposted() bool { return c.touched != 0 }
 func (c *Coordinator) InFlight() int { return c.landing.Len() }
 
 // Busy reports whether anything is unsent, in flight, or waiting to be durable.
-func (c *Coordinator) Busy() bool { return c.touched != 0 || c.landing.Len()+c.settling.Len() > 0 }
+func (c *Coordinator) Busy() bool {
+	return c.touched|c.unsynced != 0 || c.landing.Len()+c.settling.Len() > 0
+}
 
 // Quiet reports whether the worker holds no ticket, pin or unfinished entry, so that it can leave cleanly.
 func (c *Coordinator) Quiet() bool { return !c.Busy() && c.words.count == 0 && c.failure == nil }
@@ -234,10 +239,14 @@ func (c *Coordinator) NextTimer() time.Duration {
 	if len(c.suspects) > 0 {
 		return c.now
 	}
+	next := c.nextDelay
 	if c.unheld > 0 {
-		return min(c.nextDelay, c.nextSweep)
+		next = min(next, c.nextSweep)
 	}
-	return c.nextDelay
+	if c.unsynced != 0 && !c.urged {
+		next = min(next, c.syncAt)
+	}
+	return next
 }
 
 // Endpoint returns the fabric endpoint, for waiting on it.

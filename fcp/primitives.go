@@ -192,6 +192,7 @@ func (t *Txn) AwaitWrites() {
 	t.pending++
 	t.countRound()
 	t.c.installing.Push(t)
+	t.c.urge()
 }
 
 // End gives the transaction its outcome, unless it has one.

@@ -55,5 +55,6 @@ func (t *Txn) Sync() {
 	if t.batch > t.c.durable {
 		t.state = syncing
 		t.c.syncing.Push(t)
+		t.c.urge()
 	}
 }

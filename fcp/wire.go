@@ -21,6 +21,9 @@ const (
 	keptSlabs = 8
 
 	maxBatchesInFlight = 6
+
+	// syncDelay is how long writes that nobody waits for may go without a request to sync them.
+	syncDelay = 500 * time.Microsecond
 )
 
 // wire gathers the requests of all of a worker's transactions into numbered batches.
@@ -40,6 +43,11 @@ type wire struct {
 	settling scratch.Queue[*batch] // landed, not yet durable
 	durable  uint64                // the number of the latest durable batch
 	batches  scratch.Pool[batch]
+
+	// A sync is slow and the next must wait for it. So a Finish rides on the sync of a later entry, if one comes soon.
+	unsynced uint64 // nodes that have been sent writes, and not yet the request to sync them
+	syncAt   time.Duration
+	urged    bool // the current batch must sync
 
 	slabs  []fabric.Buffer
 	blocks []span // free
@@ -76,6 +84,7 @@ type span struct {
 type batch struct {
 	number   uint64
 	postedAt time.Duration
+	unsynced bool // it is durable only with a later batch
 	needs    []need
 	blocks   []span
 	events   []event
@@ -302,21 +311,36 @@ func (w *wire) post() {
 			b.needs = append(b.needs, need{l, l.posted, l.sent})
 		}
 	}
-	b.postedAt = w.now
+	b.postedAt, b.unsynced, w.urged = w.now, w.unsynced != 0, false
 	w.landing.Push(b)
 	w.current = w.batches.Get()
 	w.current.number = b.number + 1
 	w.touched, w.gathered, w.block, w.used = 0, 0, span{}, 0
 }
 
-// seal ends a node's part of a batch with what makes its Writes visible and durable.
+// urge makes the current batch sync every write so far, because somebody waits for that.
+func (w *wire) urge() {
+	w.touched |= w.unsynced
+	w.urged = w.touched != 0
+}
+
+// seal ends a node's part of a batch with what makes its Writes visible and, if urged, durable.
 func (w *wire) seal(l *link) {
-	for rest := l.persist; len(rest) > 0; l.sent++ {
-		n := min(len(rest), fabric.MaxMessage)
-		w.add(l, fabric.Send, 0, w.stage(rest[:n]).at, n)
-		rest, l.unflushed = rest[n:], false
+	switch {
+	case len(l.persist) == 0:
+	case w.urged:
+		for rest := l.persist; len(rest) > 0; l.sent++ {
+			n := min(len(rest), fabric.MaxMessage)
+			w.add(l, fabric.Send, 0, w.stage(rest[:n]).at, n)
+			rest = rest[n:]
+		}
+		scratch.EmptyBytes(&l.persist)
+		l.unflushed, w.unsynced = false, w.unsynced&^l.bit
+	case w.unsynced == 0:
+		w.unsynced, w.syncAt = l.bit, w.now+syncDelay
+	default:
+		w.unsynced |= l.bit
 	}
-	scratch.EmptyBytes(&l.persist)
 	if l.unflushed {
 		w.read(l, l.base, 8, flushed)
 	}
@@ -372,7 +396,9 @@ func (w *wire) advanceDurable() bool {
 	for w.settling.Len() > 0 && w.failure == nil && w.reached(w.settling.At(0), true) {
 		b := w.settling.Pop()
 		w.sample(&w.commitTime, b)
-		w.durable, b.needs = b.number, b.needs[:0]
+		if b.needs = b.needs[:0]; !b.unsynced {
+			w.durable = b.number
+		}
 		w.batches.Put(b)
 	}
 	return w.durable != before

@@ -126,6 +126,8 @@ func (c *Coordinator) review(w *word, atOnce uint32) {
 			c.handOver(w, atOnce)
 		} else if w.unfinished == 0 {
 			c.release(w)
+		} else if w.seen.Tickets() > 1 {
+			c.urge()
 		}
 	}
 	if w.owned {
@@ -187,6 +189,9 @@ func (c *Coordinator) pollLater(w *word) {
 		q = lock.Normal
 	}
 	w.looking = true
+	if c.unsynced != 0 { // The holder may be waiting for one of this worker's locks.
+		c.urge()
+	}
 	ahead := max(w.tickets[q].Ahead(w.seen)-1, 0)
 	if wait := time.Duration(ahead)*c.roundTrip + (c.now-w.since)/8; wait > c.roundTrip {
 		c.delay(wait, delayed{word: w})

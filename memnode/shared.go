@@ -81,6 +81,15 @@ func (s *storage) mapShared(f *os.File) (err error) {
 	return err
 }
 
+// SharedRoom returns how many bytes are free for regions with a directory and memory durability, or zero if that is not known.
+func SharedRoom() int64 {
+	var system unix.Statfs_t
+	if unix.Statfs(sharedDir, &system) != nil {
+		return 0
+	}
+	return int64(system.Bavail) * system.Bsize
+}
+
 // checkRoom refuses a region that could not be filled: touching a page that does not fit raises SIGBUS.
 func checkRoom(f *os.File, size uint64) error {
 	var system unix.Statfs_t
