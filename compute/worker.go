@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// flushAt is how many requests are worth a doorbell while other transactions are still ready to run.
-	// Posting early keeps the network and the CPU busy at the same time.
-	flushAt = 64
+	// While other transactions are still ready to run, so many requests are worth a doorbell: fewer if the
+	// network is idle, since posting early keeps it and the CPU busy at the same time.
+	flushIdleAt, flushAt = 32, 384
 	// spinTime is how long a worker polls for a completion before it sleeps.
 	spinTime = 50 * time.Microsecond
 	// restTime is how long it is idle before it gives back the memory that it kept for reuse.
@@ -106,7 +106,7 @@ func (w *worker) logRepairs() {
 }
 
 func (w *worker) flushIfFull() {
-	if c := w.engine.Coordinator(); c != nil && c.Gathered() >= flushAt {
+	if c := w.engine.Coordinator(); c != nil && c.Gathered() >= flushIdleAt && (c.InFlight() == 0 || c.Gathered() >= flushAt) {
 		c.Flush()
 	}
 }

@@ -77,7 +77,7 @@ func (w *workload) Spec() bench.Spec {
 		Tables:  []bench.Table{{Name: "counters", Handle: &w.counters}},
 		Records: int64(w.Keys),
 		Bytes:   int64(w.Keys) * int64(8+w.ValueSize),
-		Clients: 32,
+		Clients: 64,
 	}
 }
 

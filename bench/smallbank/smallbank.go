@@ -58,7 +58,7 @@ func (w *workload) Spec() bench.Spec {
 		Tables:  []bench.Table{{Name: "savings", Handle: &w.savings}, {Name: "checking", Handle: &w.checking}},
 		Records: 2 * int64(w.accounts),
 		Bytes:   24 * int64(w.accounts),
-		Clients: 32,
+		Clients: 64,
 	}
 }
 

@@ -104,7 +104,7 @@ func (w *workload) Spec() bench.Spec {
 		},
 		Records: int64(w.size) * 31 / 4,
 		Bytes:   int64(w.size) * 250,
-		Clients: 32,
+		Clients: 64,
 	}
 }
 

@@ -64,7 +64,7 @@ Without --etcd, bench starts memory nodes of its own and throws them away afterw
 	choiceFlag(flags, &f.protocol, "protocol", baseline.Product, "hdtx's own, or a baseline to compare it with", baseline.Names...)
 	durationFlag(flags, &f.store.set.RTT, "rtt", 0, "modelled round trip of the local fabric")
 	flags.Var(&f.nodeCPUs, "node-cpus", "CPUs for the memory nodes that bench starts for tcp and verbs, such as 0 or 2-3,6")
-	rangeFlag(flags, &f.config.Clients, "clients", 0, 1, maxClients, "concurrent transactions in all (default: 32 a worker, or 8 for tpcc)")
+	rangeFlag(flags, &f.config.Clients, "clients", 0, 1, maxClients, "concurrent transactions in all (default: 64 a worker, or 8 for tpcc)")
 	choiceFlag(flags, &f.config.API, "api", bench.JobAPI, "submit jobs, or call Update and View on a goroutine for each client",
 		string(bench.JobAPI), string(bench.UpdateAPI))
 	durationFlag(flags, &f.config.Duration, "duration", 3*time.Second, "how long to measure; 0 only loads and checks")

@@ -148,7 +148,7 @@ func (w *Worker) Fetch(c *Call) bool {
 		_ = r.txn.Fail(r.ending)
 		return true
 	}
-	if w.paused {
+	if w.paused || len(w.active) > 1 && r.txn.Anticipate() {
 		w.enqueue(r)
 	} else if r.txn.Fetch() {
 		r.calledAt = w.now

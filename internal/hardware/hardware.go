@@ -11,13 +11,15 @@ import (
 // HugePage is the size of a huge page.
 const HugePage = 2 << 20
 
-// PreferHugePages asks for huge pages under a table that has not been touched yet.
-func PreferHugePages[T any](table []T) {
-	if len(table) == 0 {
-		return
+// MakeHuge is make for a table with no pointers. If it is large, it is aligned for huge pages and asks for them.
+func MakeHuge[T any](n int) []T {
+	var zero T
+	size := int(unsafe.Sizeof(zero))
+	if n*size < HugePage {
+		return make([]T, n)
 	}
-	all := unsafe.Slice((*byte)(unsafe.Pointer(&table[0])), len(table)*int(unsafe.Sizeof(table[0])))
-	if skip := int(-uintptr(unsafe.Pointer(&all[0])) % HugePage); len(all) >= skip+HugePage {
-		_ = unix.Madvise(all[skip:][:(len(all)-skip)&^(HugePage-1)], unix.MADV_HUGEPAGE) // A refusal costs only speed.
-	}
+	padded := make([]byte, n*size+HugePage) // The padding is never touched.
+	aligned := padded[-uintptr(unsafe.Pointer(&padded[0]))%HugePage:][:n*size]
+	_ = unix.Madvise(aligned[:len(aligned)&^(HugePage-1)], unix.MADV_HUGEPAGE) // A refusal costs only speed.
+	return unsafe.Slice((*T)(unsafe.Pointer(&aligned[0])), n)
 }

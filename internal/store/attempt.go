@@ -230,11 +230,20 @@ func (t *Txn) Fetch() bool {
 	return t.err != nil
 }
 
+// Anticipate starts the cache misses of the keys that have just been asked for. If it reports true, none is of
+// a sealed table. Fetch is then likely to wait for the network anyway, and is best left until other work is done.
+func (t *Txn) Anticipate() bool {
+	remote := t.anticipated < len(t.entries)
+	for ; t.anticipated < len(t.entries); t.anticipated++ {
+		e := &t.entries[t.anticipated]
+		remote = !t.s.prefetchAddress(e.table, e.hash) && remote
+	}
+	return remote
+}
+
 // prefetch overlaps the cache misses that looking up the newest entries will have.
 func (t *Txn) prefetch() {
-	for i := max(t.anticipated, t.prefetched); i < len(t.entries); i++ {
-		t.s.prefetchAddress(t.entries[i].table, t.entries[i].hash)
-	}
+	t.Anticipate()
 	for ; t.prefetched < len(t.entries); t.prefetched++ {
 		if e := &t.entries[t.prefetched]; !e.lock && t.s.state(e.table.ID).status == sealed {
 			t.s.sealed.prefetch(e.hash)

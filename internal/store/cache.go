@@ -30,8 +30,7 @@ const setsPerPiece = 2 * hardware.HugePage / cacheSetSize
 
 // extend adds one piece towards the given size.
 func (t *cacheTable) extend(size int) {
-	piece := make([]cacheSet, min(size-t.size, setsPerPiece))
-	hardware.PreferHugePages(piece)
+	piece := hardware.MakeHuge[cacheSet](min(size-t.size, setsPerPiece))
 	clear(piece) // Its page faults must not all come at once.
 	t.pieces, t.size = append(t.pieces, piece), t.size+len(piece)
 }
@@ -174,8 +173,7 @@ func (c *sealedCache) prefetch(hash uint64) {
 // newChunk cuts chunks from ever larger slabs, so that a large cache gets huge pages.
 func (c *sealedCache) newChunk() []byte {
 	if len(c.slab) == 0 {
-		c.slab = make([]byte, min(c.serial, c.maxChunks/16+1, 128)*sealedChunkSize)
-		hardware.PreferHugePages(c.slab)
+		c.slab = hardware.MakeHuge[byte](int(min(c.serial, c.maxChunks/16+1, 128)) * sealedChunkSize)
 	}
 	chunk := c.slab[:0:sealedChunkSize]
 	c.slab = c.slab[sealedChunkSize:]

@@ -161,12 +161,13 @@ func (s *Store) Anticipate(table *Table, key []byte) (hash uint64) {
 	return hash
 }
 
-func (s *Store) prefetchAddress(table *Table, hash uint64) {
-	if s.state(table.ID).status == sealed {
-		s.sealed.index.prefetch(hash)
-	} else {
-		s.addresses.prefetch(hash)
+func (s *Store) prefetchAddress(table *Table, hash uint64) (isSealed bool) {
+	cache := &s.addresses
+	if isSealed = !s.isPlain(table.ID) && s.state(table.ID).status == sealed; isSealed {
+		cache = &s.sealed.index
 	}
+	cache.prefetch(hash)
+	return isSealed
 }
 
 // find returns the key's entry, which it adds if need be.
