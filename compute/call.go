@@ -139,10 +139,11 @@ type call struct {
 	unusedTxs []Tx
 	// runner is the worker's coroutine that the callback runs on. If it is nil, the callback
 	// has a goroutine to itself, which gets its turns through the channel.
-	runner *runner
-	turns  chan engine.Step
-	early  bool // the callback has started, and the worker does not know
-	cutOff bool // the worker stopped while the callback ran
+	runner     *runner
+	turns      chan engine.Step
+	early      bool // the callback has started, and the worker does not know
+	wokeWorker bool // with its latest message, so the two may share a processor
+	cutOff     bool // the worker stopped while the callback ran
 }
 
 func (c *call) init(db *DB) {
@@ -158,7 +159,7 @@ func (tx *Tx) fetch() {
 		return
 	}
 	if c.post(message{call: c, kind: fetch}) {
-		<-c.turns
+		c.nextStep()
 	} else {
 		_ = tx.txn.Fail(ErrClosed)
 	}
@@ -175,6 +176,18 @@ func (c *call) handBack(m message) engine.Step {
 		c.cutOff = true
 		return engine.End
 	}
+	return c.nextStep()
+}
+
+// callerSpinTime is how long a worker's only caller polls for its turn. Waking a goroutine
+// on another processor takes longer than a round trip to a memory node.
+const callerSpinTime = 20 * time.Microsecond
+
+func (c *call) nextStep() engine.Step {
+	if w := c.worker; !c.wokeWorker && w.quick.Load() && w.callers.Load() == 1 {
+		for until := clock() + callerSpinTime; len(c.turns) == 0 && clock() < until; { //nolint:revive // It polls.
+		}
+	}
 	return <-c.turns
 }
 
@@ -189,6 +202,8 @@ func (db *DB) transact(ctx context.Context, fn func(*Tx) error, readOnly bool, o
 	for _, option := range options {
 		c.Priority = c.Priority || option == Priority
 	}
+	c.worker.callers.Add(1)
+	defer c.worker.callers.Add(-1)
 	step := engine.Start
 	if c.early = ctx.Err() == nil && !db.pool.closing.Load() && c.StartEarly(); !c.early {
 		step = c.handBack(message{call: c, kind: submit})

@@ -29,7 +29,8 @@ type message struct {
 
 // inbox is how other goroutines reach a worker, and where the worker sleeps.
 type inbox struct {
-	filled atomic.Bool
+	filled  atomic.Bool
+	callers atomic.Int32 // that are in Update or View
 
 	mu       sync.Mutex
 	messages []message
@@ -53,7 +54,9 @@ func (b *inbox) post(m message) bool {
 		b.filled.Store(true)
 	}
 	asleep, endpoint := b.asleep, b.endpoint
-	b.asleep = false
+	if b.asleep = false; m.call != nil {
+		m.call.wokeWorker = asleep
+	}
 	b.mu.Unlock()
 	if asleep && endpoint != nil {
 		endpoint.Wake()

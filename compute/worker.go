@@ -9,12 +9,17 @@ import (
 
 	"github.com/hdtx/hdtx/internal/engine"
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/scratch"
 )
 
 const (
 	// While other transactions are still ready to run, so many requests are worth a doorbell: fewer if the
 	// network is idle, since posting early keeps it and the CPU busy at the same time.
 	flushIdleAt, flushAt = 32, 384
+	// admittedKeys is about how many keys the calls may have that start in one turn of the loop.
+	admittedKeys = 64
+	// yieldTime is how long a worker polls before it lets other goroutines have the only processor.
+	yieldTime = 5 * time.Microsecond
 	// spinTime is how long a worker polls for a completion before it sleeps.
 	spinTime = 50 * time.Microsecond
 	// restTime is how long it is idle before it gives back the memory that it kept for reuse.
@@ -34,23 +39,27 @@ type worker struct {
 	_ [64]byte // Other goroutines write the inbox.
 	watchdog
 	givenUp atomic.Bool
+	quick   atomic.Bool // it has a processor of its own, and its round trips are short
 	stopped chan struct{}
 
 	engine       *engine.Worker
 	log          *zap.Logger
 	repairs      uint64 // that have been logged
 	taken        []message
+	backlog      scratch.Queue[*call]
 	spareRunners []*runner
 	wokeCaller   bool
-	stopping     bool
-	now          time.Duration
-	activeAt     time.Duration // when it last had work
-	shrunkAt     time.Duration // activeAt, when it last did
-	shrinkAt     time.Duration // when it next does, however busy
-	alone        bool          // there is no other processor for the goroutines that it wakes
-	replacedAt   time.Duration // when the watchdog last replaced the driver
-	waryUntil    time.Duration // until when each callback of a job gets a goroutine
-	whenQuiet    func()
+	// servesCallers is set if the latest turn went to a caller of Update or View, who is likely to be back soon.
+	servesCallers bool
+	stopping      bool
+	now           time.Duration
+	activeAt      time.Duration // when it last had work
+	shrunkAt      time.Duration // activeAt, when it last did
+	shrinkAt      time.Duration // when it next does, however busy
+	alone         bool          // there is no other processor for the goroutines that it wakes
+	replacedAt    time.Duration // when the watchdog last replaced the driver
+	waryUntil     time.Duration // until when each callback of a job gets a goroutine
+	whenQuiet     func()
 }
 
 func newWorker(options engine.Options) *worker {
@@ -77,8 +86,11 @@ func (w *worker) drive(r *runner) {
 		if w.filled.Load() {
 			w.receive()
 		}
+		if w.backlog.Len() > 0 {
+			w.admit()
+		}
 		w.engine.Flush()
-		if w.stopping && w.engine.NextTimer() > w.now && w.closeIfEmpty() {
+		if w.stopping && w.backlog.Len() == 0 && w.engine.NextTimer() > w.now && w.closeIfEmpty() {
 			w.stopSpareRunners()
 			close(w.stopped)
 			return
@@ -92,9 +104,16 @@ func (w *worker) drive(r *runner) {
 		if w.engine.Advance(w.now) {
 			w.activeAt = w.now
 			w.logRepairs()
-		} else if !w.filled.Load() {
+			w.noteSpeed()
+		} else if !w.filled.Load() && w.backlog.Len() == 0 {
 			w.idle()
 		}
+	}
+}
+
+func (w *worker) noteSpeed() {
+	if c := w.engine.Coordinator(); !w.alone && c != nil && (c.CommitTime() < callerSpinTime/2) != w.quick.Load() {
+		w.quick.Store(!w.quick.Load())
 	}
 }
 
@@ -122,7 +141,7 @@ func (w *worker) give(r *runner, turn engine.Turn) bool {
 		return r.switchTo(c.runner)
 	case c.job == nil || turn.Step == engine.Continue:
 		c.turns <- turn.Step
-		w.wokeCaller = true
+		w.wokeCaller, w.servesCallers = true, true
 		return true
 	case turn.Step == engine.Start && w.now < w.waryUntil:
 		go func() { c.returnFromAfar(c.runJob()) }()
@@ -131,6 +150,7 @@ func (w *worker) give(r *runner, turn engine.Turn) bool {
 	case turn.Step == engine.Start:
 		return r.runJob(c)
 	}
+	w.servesCallers = false
 	done, err := c.endJob(), c.db.pool.explain(c.Err)
 	if w.now < w.waryUntil {
 		go done(err)
@@ -148,17 +168,16 @@ func (w *worker) receive() {
 	w.activeAt = w.now
 	w.engine.SetTime(w.now)
 	for i := range w.taken {
-		if m := &w.taken[i]; m.kind == submit {
-			w.engine.Anticipate(&m.call.Call)
-		}
-	}
-	for i := range w.taken {
 		m := &w.taken[i]
 		if m.early {
 			w.engine.Adopt(&m.call.Call)
 		}
 		switch m.kind {
 		case submit:
+			if !m.call.Priority {
+				w.backlog.Push(m.call)
+				continue
+			}
 			w.engine.Submit(&m.call.Call)
 		case fetch:
 			if w.engine.Fetch(&m.call.Call) {
@@ -175,6 +194,22 @@ func (w *worker) receive() {
 	clear(w.taken)
 }
 
+// admit starts the calls that have waited longest. A worker that is short of CPU goes round its loop
+// slowly, and so has few transactions open, which stay in cache and out of each other's way.
+// One that waits for the network goes round quickly, and soon has them all open.
+func (w *worker) admit() {
+	count := 0
+	for keys := 0; keys < admittedKeys && count < w.backlog.Len(); count++ {
+		c := w.backlog.At(count)
+		w.engine.Anticipate(&c.Call)
+		keys += max(len(c.Keys), 2)
+	}
+	for range count {
+		w.engine.Submit(&w.backlog.Pop().Call)
+		w.flushIfFull()
+	}
+}
+
 // idle polls again soon if a completion is near, and otherwise sleeps.
 func (w *worker) idle() {
 	c, wait := w.engine.Coordinator(), w.engine.NextTimer()-w.now
@@ -188,8 +223,8 @@ func (w *worker) idle() {
 		w.whenQuiet()
 		w.whenQuiet = nil
 	}
-	if expects := c != nil && c.InFlight() > 0; wait < spinTime || w.now-w.activeAt < spinTime && (expects || !w.alone) {
-		if w.alone {
+	if expects := c != nil && c.InFlight() > 0; wait < spinTime || w.now-w.activeAt < spinTime && (expects || !w.alone && w.servesCallers) {
+		if w.alone && w.now-w.activeAt > yieldTime {
 			runtime.Gosched()
 		}
 		return

@@ -223,6 +223,9 @@ func (c *Coordinator) Gathered() int { return c.gathered }
 // Unposted reports whether Flush has anything to post.
 func (c *Coordinator) Unposted() bool { return c.touched != 0 }
 
+// CommitTime returns how long batches have lately taken to become durable.
+func (c *Coordinator) CommitTime() time.Duration { return c.commitTime }
+
 // InFlight returns how many batches have been posted and have not completed.
 func (c *Coordinator) InFlight() int { return c.landing.Len() }
 

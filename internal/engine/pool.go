@@ -5,45 +5,57 @@ import "github.com/hdtx/hdtx/internal/store"
 // Calls that arrive together and declare only writes share a run even with no key in common. Their requests
 // go with one doorbell anyway, and one transaction costs less than several. But whatever holds up one member
 // holds up all. So the pool grows slowly while its runs go through unhindered, and shrinks when one does not.
+//
+// Under skew it pays to be larger: many small runs would each hold a hot key that the others want.
+// So each member that came to the pool through a conflict makes room for several more.
 
 const (
 	maxPooled = 8
 	// runsPerStep is how many unhindered runs make room for one more member.
 	runsPerStep       = 8
+	roomPerConflict   = 4
 	uncontendedRounds = 2
 )
 
 type pool struct {
 	open   *run // it has asked for nothing yet
+	room   int  // for more members in it
 	credit int
 }
 
-func (p *pool) limit() int { return 1 + p.credit/runsPerStep }
-
 // learn takes note of a pooled run that has ended.
-func (p *pool) learn(r *run, unhindered bool) {
+func (p *pool) learn(r *run, rounds, retries int) {
 	if p.open == r {
 		p.open = nil
 	}
-	if unhindered {
+	switch {
+	case retries > 0 || r.hindered || r.revoked > 0:
+		p.credit /= 4
+	case rounds > uncontendedRounds:
+		p.credit = max(p.credit*3/4, min(p.credit, runsPerStep))
+	default:
 		p.credit = min(p.credit+1, (maxPooled-1)*runsPerStep)
-	} else {
-		p.credit = p.credit * 3 / 4
 	}
 }
 
-func (w *Worker) addToPool(c *Call) {
-	if r := w.pool.open; r != nil && !r.hasRoom(c) {
+// trusted reports whether pooled runs have lately met nothing worse than an extra round.
+func (p *pool) trusted() bool { return p.credit >= runsPerStep }
+
+func (w *Worker) addToPool(c *Call, conflicted bool) {
+	p := &w.pool
+	if p.open != nil && !p.open.hasRoom(c) {
 		w.closePool()
 	}
-	r := w.pool.open
-	if r == nil {
-		r = w.newRun()
-		w.pool.open, r.pooled = r, true
-		w.begin(r, store.Options{})
+	if p.open == nil {
+		p.open, p.room = w.newRun(), 1+p.credit/runsPerStep
+		p.open.pooled = true
+		w.begin(p.open, store.Options{})
 	}
-	r.add(c)
-	if w.declare(r, c); len(r.members) >= w.pool.limit() {
+	p.open.add(c)
+	if w.declare(p.open, c); conflicted && p.trusted() {
+		p.room += roomPerConflict
+	}
+	if p.room--; p.room == 0 {
 		w.closePool()
 	}
 }

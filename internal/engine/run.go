@@ -240,7 +240,7 @@ func (w *Worker) finish(r *run) {
 		w.router.learn(&r.txn, w.now)
 	}
 	if r.pooled {
-		w.pool.learn(r, rounds <= uncontendedRounds && retries == 0 && !r.hindered && r.revoked == 0)
+		w.pool.learn(r, rounds, retries)
 	}
 	r.txn.End()
 	last := w.active[len(w.active)-1]

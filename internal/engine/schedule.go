@@ -76,39 +76,32 @@ func (w *Worker) schedule(c *Call) {
 		w.startAlone(c)
 		return
 	}
-	ahead, writesAll := w.obstacle(c)
-	switch {
+	switch ahead, writesAll, meetsPool := w.obstacle(c); {
 	case ahead != nil:
 		c.Rounds -= ahead.txn.Rounds() // It waits only for the rest of them.
 		w.queueBehind(ahead, c)
-	case writesAll || w.pool.open != nil && w.meets(c, w.pool.open):
-		w.addToPool(c)
+	case writesAll || meetsPool:
+		w.addToPool(c, meetsPool)
 	default:
 		w.startAlone(c)
 	}
 }
 
-// obstacle returns a run that has begun to lock one of the call's keys, if there is one.
-// If not, it reports whether the call has keys, and has declared them all for writing.
-func (w *Worker) obstacle(c *Call) (ahead *run, writesAll bool) {
+// obstacle returns a run that has begun to lock one of the call's keys, if there is one. If not, it reports
+// whether the call has keys and has declared them all for writing, and whether the open pool has one of them.
+func (w *Worker) obstacle(c *Call) (ahead *run, writesAll, meetsPool bool) {
 	writesAll = len(c.Keys) > 0
 	for i := range c.Keys {
 		k := &c.Keys[i]
-		if r := w.intents.holder(k.hash); r != nil && r != w.pool.open {
-			return r, false
+		if r := w.intents.holder(k.hash); r != nil {
+			if r != w.pool.open {
+				return r, false, false
+			}
+			meetsPool = true
 		}
 		writesAll = writesAll && k.Write
 	}
-	return nil, writesAll
-}
-
-func (w *Worker) meets(c *Call, r *run) bool {
-	for i := range c.Keys {
-		if w.intents.holder(c.Keys[i].hash) == r {
-			return true
-		}
-	}
-	return false
+	return nil, writesAll, meetsPool
 }
 
 // redeclare treats the first locks that a callback asks for as if they had been declared. If one is
@@ -182,17 +175,24 @@ func (w *Worker) handOn(r *run, rounds int) {
 	options := store.Options{ReadOnly: true}
 	kept := next.members[:0]
 	for i, c := range next.members {
-		// One member that waited for a lock would hold up the others, and every call that wants their keys.
-		if ahead, _ := w.obstacle(c); ahead != nil && c.deferrals < maxDeferrals && (len(kept) > 0 || i < len(next.members)-1) {
+		mayLeave := len(kept) > 0 || i < len(next.members)-1 || next.successor == nil
+		switch ahead, writesAll, _ := w.obstacle(c); {
+		case mayLeave && ahead != nil && c.deferrals < maxDeferrals:
+			// One member that waited for a lock would hold up the others, and every call that wants their keys.
 			c.deferrals++
 			c.Rounds -= ahead.txn.Rounds()
 			w.queueBehind(ahead, c)
-			continue
+		case writesAll && next.successor == nil && w.pool.trusted():
+			w.addToPool(c, true)
+		default:
+			kept, options.ReadOnly = append(kept, c), options.ReadOnly && c.ReadOnly
 		}
-		kept, options.ReadOnly = append(kept, c), options.ReadOnly && c.ReadOnly
 	}
 	clear(next.members[len(kept):])
-	next.members = kept
+	if next.members = kept; len(kept) == 0 {
+		w.recycle(next)
+		return
+	}
 	w.begin(next, options)
 	for _, c := range kept {
 		w.declare(next, c)
