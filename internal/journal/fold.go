@@ -1,9 +1,6 @@
 package journal
 
-import (
-	"cmp"
-	"slices"
-)
+import "slices"
 
 const (
 	// foldBatch bounds the bytes of items that a folder holds.
@@ -18,6 +15,7 @@ type folder struct {
 	image      File
 	regionSize uint64
 	pieces     []piece
+	order      []rank
 	held       int
 	run        []byte
 }
@@ -25,11 +23,17 @@ type folder struct {
 // A piece is the part of an item that lies in one page.
 type piece struct {
 	offset int64
-	order  int
 	data   []byte
 }
 
-func (p piece) page() int64 { return p.offset / pageSize }
+// A rank is a piece's page and then its number. Plain integers sort several times faster than pieces.
+type rank uint64
+
+// pieceBits is enough for a batch and the largest group, in the smallest items.
+const pieceBits = 26
+
+func (r rank) page() int64 { return int64(r >> pieceBits) }
+func (r rank) piece() int  { return int(r & (1<<pieceBits - 1)) }
 
 func (f *folder) addGroup(items []byte) error {
 	err := eachItem(items, f.regionSize, f.addItem)
@@ -48,17 +52,16 @@ func (f *folder) addItem(offset, length int64, data []byte) error {
 	}
 	for len(data) > 0 {
 		n := min(int64(len(data)), pageSize-offset%pageSize)
-		f.pieces = append(f.pieces, piece{offset, len(f.pieces), data[:n]})
+		f.order = append(f.order, rank(offset/pageSize<<pieceBits)|rank(len(f.pieces)))
+		f.pieces = append(f.pieces, piece{offset, data[:n]})
 		offset, data = offset+n, data[n:]
 	}
 	return nil
 }
 
 func (f *folder) flush() error {
-	slices.SortFunc(f.pieces, func(a, b piece) int {
-		return cmp.Or(cmp.Compare(a.page(), b.page()), cmp.Compare(a.order, b.order))
-	})
-	for rest := f.pieces; len(rest) > 0; {
+	slices.Sort(f.order)
+	for rest := f.order; len(rest) > 0; {
 		n := 1
 		for n < len(rest) && rest[n].page() <= rest[n-1].page()+1 && rest[n].page() < rest[0].page()+maxRun/pageSize {
 			n++
@@ -69,22 +72,24 @@ func (f *folder) flush() error {
 		rest = rest[n:]
 	}
 	clear(f.pieces)
-	f.pieces, f.held = f.pieces[:0], 0
+	f.pieces, f.order, f.held = f.pieces[:0], f.order[:0], 0
 	return nil
 }
 
 // writeRun applies pieces that lie in consecutive pages.
-func (f *folder) writeRun(pieces []piece) error {
-	start, data := pieces[0].offset, pieces[0].data
-	if len(pieces) > 1 {
-		start = pieces[0].page() * pageSize
-		size := int((pieces[len(pieces)-1].page()+1)*pageSize - start)
+func (f *folder) writeRun(ranks []rank) error {
+	first := f.pieces[ranks[0].piece()]
+	start, data := first.offset, first.data
+	if len(ranks) > 1 {
+		start = ranks[0].page() * pageSize
+		size := int((ranks[len(ranks)-1].page()+1)*pageSize - start)
 		f.run = slices.Grow(f.run[:0], size)
 		data = f.run[:size]
 		if _, err := f.image.ReadAt(data, imageStart+start); err != nil {
 			return err
 		}
-		for _, p := range pieces {
+		for _, r := range ranks {
+			p := &f.pieces[r.piece()]
 			copy(data[p.offset-start:], p.data)
 		}
 	}

@@ -55,7 +55,7 @@ func readPage(x *fcp.Txn, d descriptor) fcp.Handle {
 
 // freeSlots returns the numbers of a page's free slots, highest first.
 func freeSlots(seed layout.Seed, d descriptor, image []byte) []uint16 {
-	var free []uint16
+	free := make([]uint16, 0, d.class.slots())
 	for number := d.class.slots() - 1; number >= 0; number-- {
 		at := number * d.class.size()
 		if image == nil || !seed.Live(d.page+layout.Addr(at), image[at:]) {

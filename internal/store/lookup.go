@@ -226,7 +226,7 @@ func (t *Txn) found(e *entry, h fcp.Handle, r *record, immutable bool) bool {
 
 // gather returns a large value, or nil if it has not all arrived.
 func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
-	pieces, stamp := make([][]byte, 0, r.extents.count()+1), t.x.Object(head).Stamp()
+	pieces, size, stamp := make([][]byte, 0, r.extents.count()), len(r.tail), t.x.Object(head).Stamp()
 	for i := 0; i < r.extents.count() && t.err == nil; i++ {
 		h := t.readSlot(r.extents.at(i), false)
 		o := t.x.Object(h)
@@ -236,7 +236,7 @@ func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
 			continue
 		}
 		if data, ok := extentOf(o, stamp, e.hash, i); ok {
-			pieces = append(pieces, data)
+			pieces, size = append(pieces, data), size+len(data)
 		} else {
 			doubtPair(t.x, head, h)
 		}
@@ -244,7 +244,11 @@ func (t *Txn) gather(e *entry, head fcp.Handle, r *record) ([]byte, error) {
 	if len(pieces) < r.extents.count() {
 		return nil, nil
 	}
-	return bytes.Join(append(pieces, r.tail), nil), nil
+	value := t.arena.Alloc(size)[:0]
+	for _, piece := range pieces {
+		value = append(value, piece...)
+	}
+	return append(value, r.tail...), nil
 }
 
 // conclude records what a look-up found, and notes if the callback was shown something else. It returns true.

@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/hardware"
 	"github.com/hdtx/hdtx/offload"
 )
 
@@ -17,6 +18,12 @@ var ErrRevoked = fmt.Errorf("%w: the node revoked it", fabric.ErrBroken)
 
 // storesInOrder is true where the only reordering is that of a load before an earlier store.
 const storesInOrder = runtime.GOARCH == "amd64"
+
+const (
+	lineSize      = 64
+	prefetchAhead = 12
+	prefetchBytes = 4 * lineSize
+)
 
 // linePair keeps what follows it off its neighbour's cache line and the one prefetched with it.
 type linePair [128]byte
@@ -68,7 +75,13 @@ func (p *Port) Run(batch []fabric.Request, buffers Buffers) bool {
 	p.running.Lock()
 	defer p.running.Unlock() // Also the fence after the last Write.
 	unfenced := false
+	for i := range min(prefetchAhead, len(batch)) {
+		p.prefetch(&batch[i])
+	}
 	for i := range batch {
+		if i+prefetchAhead < len(batch) {
+			p.prefetch(&batch[i+prefetchAhead])
+		}
 		if p.failure.Load() != nil {
 			return false
 		}
@@ -90,6 +103,14 @@ func (p *Port) Run(batch []fabric.Request, buffers Buffers) bool {
 		}
 	}
 	return true
+}
+
+// prefetch overlaps a request's cache misses with those of the requests before it.
+func (p *Port) prefetch(r *fabric.Request) {
+	end := min(r.Remote+min(uint64(r.Length), prefetchBytes), uint64(len(p.region)))
+	for at := r.Remote &^ (lineSize - 1); at < end; at += lineSize {
+		hardware.Prefetch(unsafe.Pointer(&p.region[at]))
+	}
 }
 
 // fence orders every earlier access before every later one: a release, then an acquire.
