@@ -25,7 +25,7 @@ import (
 )
 
 const (
-	paperRTT     = 100 * time.Microsecond
+	paperRTT     = 500 * time.Microsecond
 	paperThreads = 16
 )
 

@@ -19,6 +19,7 @@ import (
 var (
 	faultCount = flag.Int("faults", 0, "faults with disk durability, and four times those with memory (default: a few)")
 	faultSeed  = flag.Uint64("seed", 0, "picks the faults, their victims and their lengths (default: at random)")
+	release    = flag.String("release", "", "emulated or remote (default: compute nodes of both kinds share each cluster)")
 	faultNames = flag.String("only", "", "use only the faults whose name contains this `text`")
 )
 

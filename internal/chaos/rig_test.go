@@ -112,7 +112,9 @@ func newRig(t testing.TB, b bed) *rig {
 
 func (r *rig) newProcess(role role, list *[]*process) *process {
 	p := &process{t: r.t, name: fmt.Sprint(role, len(*list)), dir: r.dir, spec: spec{Role: role, Store: r.store, Pace: r.pace}}
-	if len(*list)%2 == 1 { // Compute nodes of both kinds share each cluster.
+	if *release != "" {
+		p.spec.Store.Release = compute.Release(*release)
+	} else if len(*list)%2 == 1 {
 		p.spec.Store.Release = compute.ReleaseEmulated
 	}
 	*list = append(*list, p)
