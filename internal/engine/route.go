@@ -11,11 +11,15 @@ import (
 // A message costs more than it saves unless the key is fought over. So a call stays at home until its worker has
 // queued behind another for one of its keys, twice in a short while. For a time after that the key is hot, and
 // calls that write it move to its shard, where they form runs. A call with several hot keys follows the first.
+// A worker that is busy anyway loses nothing by such waits, and moving calls would only unbalance the load.
 
 const (
 	// strikeWindow is within how many runs the second wait must come.
 	strikeWindow = 256
-	hotTime      = time.Second
+	hotTime      = 250 * time.Millisecond
+	// A worker has slack if it was idle for over minIdle of the latest slackPeriod.
+	slackPeriod = 4 * time.Millisecond
+	minIdle     = slackPeriod / 5
 )
 
 type router struct {
@@ -23,6 +27,20 @@ type router struct {
 	runs          uint64
 	until         time.Duration // the latest of any key
 	keys          [512]heat     // direct-mapped
+
+	worked, hasSlack bool
+	tickedAt         time.Duration
+	period, idle     time.Duration
+}
+
+// tick ends a turn of the worker's loop and begins the next, which is idle unless it works.
+func (r *router) tick(now time.Duration, works bool) {
+	if r.period += now - r.tickedAt; !r.worked {
+		r.idle += now - r.tickedAt
+	}
+	if r.tickedAt, r.worked = now, works; r.period >= slackPeriod {
+		r.hasSlack, r.period, r.idle = r.idle > minIdle, 0, 0
+	}
 }
 
 type heat struct {
@@ -54,7 +72,9 @@ func (r *router) warm(hash uint64, now time.Duration) {
 
 // learn takes note of a transaction that is about to end.
 func (r *router) learn(txn *store.Txn, now time.Duration) {
-	r.runs++
+	if r.runs++; !r.hasSlack {
+		return
+	}
 	for hash := range txn.Contested {
 		switch h := r.heatOf(hash); {
 		case now < h.until:

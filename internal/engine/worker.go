@@ -146,7 +146,7 @@ func New(options Options) *Worker {
 	if !options.NoScheduler {
 		w.intents = new(intents)
 		if options.Shards > 1 {
-			w.router = &router{shard: options.Shard, shards: options.Shards}
+			w.router = &router{shard: options.Shard, shards: options.Shards, hasSlack: true}
 		}
 	}
 	return w
@@ -215,6 +215,9 @@ func (w *Worker) Advance(now time.Duration) bool {
 		return false
 	}
 	progressed := w.c.Advance(now)
+	if w.router != nil {
+		w.router.tick(now, w.ready.Len() > 0)
+	}
 	if len(w.held) > 0 {
 		held := w.held
 		w.held = nil
