@@ -4,6 +4,7 @@ package model
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 )
 
@@ -15,6 +16,7 @@ type blindShape struct {
 	locked        set
 	blind         bool
 	frees         bool // it deletes what it writes
+	local         bool // such transactions share a worker, and may get a lock from an earlier one
 }
 
 type blindTxn struct {
@@ -26,6 +28,8 @@ type blindTxn struct {
 	tickets, fetched, hid set
 	checked, pins         set
 	copied                set // nodes
+	borrowed              set // of tickets, those that were handed over
+	lender                int8
 }
 
 // evidence is what a node keeps.
@@ -45,7 +49,7 @@ type blindModel struct {
 	shapes    []blindShape
 	primaries [objects]int
 
-	abortsOnAnyRival, readBeforeTicket, noKeyCheck, ignoresRivals bool
+	abortsOnAnyRival, readBeforeTicket, noKeyCheck, ignoresRivals, overtakesMark bool
 }
 
 func (m blindModel) explore(fault func(*blindModel, *blindState) string) Result {
@@ -85,6 +89,27 @@ func (s *blindState) answered(with outcome) (those set) {
 	return those
 }
 
+func (s *blindState) owns(t, k int) bool { return s.queues[k].leads(t) || s.txn[t].borrowed.has(k) }
+
+// isLent reports whether t's lock on k is with a successor. It comes back when that one lets go.
+func (s *blindState) isLent(t, k int) bool {
+	return slices.ContainsFunc(s.txn[:], func(u blindTxn) bool { return u.borrowed.has(k) && int(u.lender) == t })
+}
+
+func (s *blindState) unlock(t, k int) {
+	me := &s.txn[t]
+	if !me.borrowed.has(k) {
+		s.queues[k].pass()
+	}
+	me.tickets, me.borrowed = me.tickets&^one(k), me.borrowed&^one(k)
+}
+
+// reaches reports whether t's next request can land on a node. It follows its lender's images and mark.
+func (m *blindModel) reaches(s *blindState, t, node int) bool {
+	me := &s.txn[t]
+	return me.borrowed == 0 || s.nodes[node].log[me.lender] == applied || m.overtakesMark && s.txn[me.lender].copied.has(node)
+}
+
 func (m *blindModel) execute(s *blindState, t int, do Do[blindState]) {
 	sh, me := m.shapes[t], &s.txn[t]
 	begin := func(n *blindState, p phase) *blindTxn {
@@ -93,17 +118,29 @@ func (m *blindModel) execute(s *blindState, t int, do Do[blindState]) {
 		}
 		return &n.txn[t]
 	}
+	toLock := sh.writes | sh.locked
+	for p, lender := range m.shapes[:t] {
+		for k := range objects {
+			if sh.local && lender.local && s.txn[p].phase == finishing && me.borrowed == 0 &&
+				(toLock & lender.writes &^ me.tickets).has(k) && s.owns(p, k) && !s.isLent(p, k) {
+				do(t, "is handed the lock of object", k, func(n *blindState) {
+					next := begin(n, executing)
+					next.tickets, next.borrowed, next.lender = me.tickets|one(k), one(k), int8(p)
+				})
+			}
+		}
+	}
 	if sh.blind {
 		do(t, "begins", -1, func(n *blindState) { begin(n, committing).hid = sh.writes })
 		return
 	}
-	toLock := sh.writes | sh.locked
 	for k := range objects {
 		switch {
 		case !(sh.reads | sh.writes).has(k) || me.fetched.has(k):
 		case toLock.has(k) && !me.tickets.has(k):
 			do(t, "takes a ticket on object", k, func(n *blindState) { begin(n, executing).tickets |= one(k); n.queues[k].join(t) })
-		case toLock.has(k) && s.queues[k].leads(t) && !s.pinned().has(k), !toLock.has(k) && !m.primary(s, k).hidden.has(k):
+		case !m.reaches(s, t, m.primaries[k]):
+		case toLock.has(k) && s.owns(t, k) && !s.pinned().has(k), !toLock.has(k) && !m.primary(s, k).hidden.has(k):
 			do(t, "reads object", k, func(n *blindState) {
 				next := begin(n, executing)
 				next.saw[k] = m.primary(s, k).data[k]
@@ -136,7 +173,7 @@ func (m *blindModel) commit(s *blindState, t int, do Do[blindState]) {
 			})
 		}
 		switch {
-		case me.checked.has(k):
+		case me.checked.has(k) || !m.reaches(s, t, m.primaries[k]):
 		case sh.blind && sh.writes.has(k) && (me.tickets.has(k) || m.readBeforeTicket):
 			step("confirms object", k, func(_ *blindState, next *blindTxn) {
 				next.checked, next.failed = me.checked|one(k), me.failed || m.freed(m.primary(s, k).data[k])
@@ -149,7 +186,7 @@ func (m *blindModel) commit(s *blindState, t int, do Do[blindState]) {
 		}
 	}
 	for node := range s.nodes {
-		if sh.writes != 0 && s.nodes[node].log[t] == absent {
+		if sh.writes != 0 && s.nodes[node].log[t] == absent && m.reaches(s, t, node) {
 			step("logs on node", node, func(n *blindState, _ *blindTxn) { n.nodes[node].log[t] = pending })
 		}
 	}
@@ -177,8 +214,7 @@ func (m *blindModel) decide(s *blindState, t int) {
 func (s *blindState) unlockReads(t int, locked set) {
 	for k := range objects {
 		if locked.has(k) {
-			s.queues[k].pass()
-			s.txn[t].tickets &^= one(k)
+			s.unlock(t, k)
 		}
 	}
 }
@@ -208,11 +244,10 @@ func (m *blindModel) finish(s *blindState, t int, do Do[blindState]) {
 		settled = false
 	}
 	for k := range objects {
-		if settled && s.queues[k].leads(t) {
+		if settled && s.owns(t, k) && !s.isLent(t, k) {
 			do(t, "shows and unlocks object", k, func(n *blindState) {
-				n.queues[k].pass()
 				m.primary(n, k).hidden &^= one(k) & sh.writes
-				if n.txn[t].tickets &^= one(k); n.txn[t].tickets == 0 {
+				if n.unlock(t, k); n.txn[t].tickets == 0 {
 					n.txn[t] = blindTxn{phase: over, answer: me.answer, after: me.after, saw: me.saw}
 				}
 			})
@@ -340,6 +375,24 @@ func TestBlindWrite(t *testing.T) {
 		"recovery does not look for the key":  {shapes: deleted, noKeyCheck: true},
 	} {
 		fails(t, name, m.explore(recovers), "")
+	}
+}
+
+func TestBlindWriteWithHandOver(t *testing.T) {
+	rival, recovers := blindShape{writes: x, blind: true}, (*blindModel).recovers
+	blind, writer := blindShape{writes: x, blind: true, local: true}, blindShape{writes: x, local: true}
+	reader, copier := blindShape{reads: x, locked: x, local: true}, blindShape{reads: x, locked: x, writes: y, local: true}
+	// Recovery takes sessions in any order, so the rival comes both first and last.
+	for _, shapes := range [][]blindShape{
+		{rival, blind, blind}, {blind, blind, rival}, {rival, blind, writer}, {writer, blind, rival},
+		{rival, blind, copier}, {rival, blind, reader}, {blind, writer, blind, reader},
+		{rival, {writes: x, frees: true, local: true}, blind},
+	} {
+		holds(t, fmt.Sprint(shapes), blindModel{shapes: shapes, primaries: [objects]int{0, 1}}.explore(recovers))
+	}
+	for _, first := range []blindShape{blind, writer} {
+		m := blindModel{shapes: []blindShape{first, blind}, overtakesMark: true}
+		fails(t, "a successor's entry overtakes the mark", m.explore(recovers), "recovery goes wrong")
 	}
 }
 
