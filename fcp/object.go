@@ -24,6 +24,8 @@ type Object struct {
 	Image layout.Object
 	// Err says why the object could not be read or locked.
 	Err error
+	// Live is set if an object starts at Addr.
+	Live bool
 
 	objectState
 	place *place
@@ -31,9 +33,6 @@ type Object struct {
 
 // objectState starts as zero. It holds no pointer, which makes that cheap.
 type objectState struct {
-	// Live is set if an object starts at Addr.
-	Live bool
-
 	wantLock, reading, depended, written bool
 	raw, underLock, repaired             bool
 	rereads                              uint8
@@ -114,7 +113,7 @@ func (t *Txn) objectFor(a layout.Addr, key uint64) (Handle, *Object) {
 	}
 	c, o := t.c, scratch.Extend(&t.objects)
 	o.objectState = objectState{}
-	o.Addr, o.Image, o.Err = a, nil, nil
+	o.Addr, o.Image, o.Err, o.Live = a, nil, nil, false
 	if p := uint(a >> (c.shift & 63)); p < uint(len(c.places)) && c.places[p].nodes != 0 {
 		o.place = &c.places[p]
 	} else {
