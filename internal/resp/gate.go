@@ -12,7 +12,7 @@ import (
 //
 // A goroutine that wakes a worker hands it the processor, so jobs submitted directly would run one by one,
 // each with its own doorbells and syncs. At the gate, the first to arrive lets the other goroutines run,
-// and then submits for all. It waits for no timer, and the jobs stay separate transactions.
+// and then submits for all. It waits for no timer, and each job keeps its own outcome.
 type gate struct {
 	waiting atomic.Pointer[gatedJob] // the latest to arrive
 }
