@@ -87,15 +87,19 @@ func (s *storage) markLive() error {
 	return s.dir.Store(m)
 }
 
+// epoch returns the epoch and its tally. A tally names its epoch, since the first release leaves it behind at a fence.
 func (s *storage) epoch() (uint64, control.Tally) {
 	word := func(i int) uint64 { return binary.LittleEndian.Uint64(s.bytes[epochOffset+8*i:]) }
+	if word(3) != word(0) {
+		return word(0), control.Tally{}
+	}
 	return word(0), control.Tally{Own: word(1), All: word(2)}
 }
 
 // setEpoch is durable after the next sync.
 func (s *storage) setEpoch(epoch uint64, tally control.Tally) error {
-	words := s.bytes[epochOffset:][:3*8]
-	for i, word := range []uint64{epoch, tally.Own, tally.All} {
+	words := s.bytes[epochOffset:][:4*8]
+	for i, word := range []uint64{epoch, tally.Own, tally.All, epoch} {
 		binary.LittleEndian.PutUint64(words[8*i:], word)
 	}
 	if s.journal != nil {

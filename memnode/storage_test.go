@@ -1,12 +1,14 @@
 package memnode
 
 import (
+	"encoding/binary"
 	"os"
 	"path/filepath"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/journal"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/persist"
@@ -57,6 +59,26 @@ func TestHugePoolStaysSparseAndGrows(t *testing.T) {
 		if check(unix.Stat(path, &stat)); stat.Blocks*512 > 1<<20 || stat.Mode&0o077 != 0 {
 			t.Errorf("%s has %d blocks and mode %o", path, stat.Blocks, stat.Mode)
 		}
+	}
+}
+
+// The first release stores a new epoch and leaves the tally's words alone. Taken
+// for that epoch's tally, they would make every other node look like an old copy.
+func TestATallyEndsWithItsEpochUnderTheFirstRelease(t *testing.T) {
+	o, tally := Options{Dir: t.TempDir(), Size: layout.MinData}, control.Tally{Own: 5, All: 4}
+	n := start(t, o)
+	c := n.Connect()
+	must(c.Fence(ctx, 1))
+	check(c.RaiseTally(ctx, 1, tally))
+	n.Kill()
+	if n = start(t, o); n.Info().Tally != tally {
+		t.Fatalf("after a restart: %+v", n.Info())
+	}
+	n.storage.journal.Put(epochOffset, binary.LittleEndian.AppendUint64(nil, 2))
+	check(n.Commit())
+	n.Kill()
+	if info := start(t, o).Info(); info.Epoch != 2 || info.Tally != (control.Tally{}) {
+		t.Fatalf("after a fence by the first release: %+v", info)
 	}
 }
 

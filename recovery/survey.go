@@ -297,7 +297,7 @@ func fits(state *cluster.State, node cluster.Registration) error {
 		case !has(record.Waiting, n) || member.Joined > record.Epoch:
 		case info.Epoch < record.Epoch:
 			return fmt.Errorf("its data is an old copy: it is at epoch %d, but took part in epoch %d", info.Epoch, record.Epoch)
-		case info.Epoch == record.Epoch && info.Tally.Own < record.Tally:
+		case info.Epoch == record.Epoch && info.KeepsTally() && info.Tally.Own < record.Tally:
 			return fmt.Errorf("its data is an old copy: its tally in epoch %d is %d, but had reached %d", info.Epoch, info.Tally.Own, record.Tally)
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap/zaptest"
 
 	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/persist"
@@ -108,6 +109,19 @@ func TestTheTallyRefusesAnOldLastCopy(t *testing.T) {
 	r.restart(2)
 	r.restart(3)
 	r.expectFirstEpoch(0b1100)
+}
+
+func TestANodeOfTheFirstReleaseNeedsNoTally(t *testing.T) {
+	r := newRig(t, persist.Disk)
+	state := withTally(r.state(), r.state().Config.Epoch, 5)
+	node := cluster.Registration{Addr: "0", Info: must(r.nodes[0].Connect().Info(t.Context()))}
+	if fits(state, node) == nil {
+		t.Error("a node whose tally is behind fits")
+	}
+	node.Info.Connected = nil
+	if err := fits(state, node); err != nil {
+		t.Error(err)
+	}
 }
 
 // firstResume remembers the first epoch.

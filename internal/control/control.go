@@ -62,6 +62,9 @@ type Info struct {
 	Live [][]Span `json:"live,omitempty"`
 }
 
+// KeepsTally reports whether a node that gave i over a control connection is later than the first release, which lists no connection.
+func (i *Info) KeepsTally() bool { return len(i.Connected) > 0 }
+
 // Span is a part of a ring.
 type Span struct {
 	Start uint32 `json:"s"`
