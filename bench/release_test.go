@@ -10,6 +10,7 @@ import (
 	"github.com/hdtx/hdtx/bench/internal/benchtest"
 	"github.com/hdtx/hdtx/bench/micro"
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/fabric/fabrictest"
 	"github.com/hdtx/hdtx/memnode"
 	"github.com/hdtx/hdtx/verbs"
 )
@@ -26,11 +27,7 @@ func openOn(t *testing.T, fabric string, release compute.Release) *compute.DB {
 	}
 	listen := memnode.ListenOptions{Fabric: fabric}
 	if fabric == "verbs" {
-		ip, err := verbs.LocalAddress()
-		if err != nil && os.Getenv("HDTX_TEST_VERBS") != "1" {
-			t.Skipf("%v (`make test` provides a device)", err)
-		}
-		check(err)
+		ip := fabrictest.DeviceAddress(t, verbs.LocalAddress)
 		listen.Addr, listen.Secret = net.JoinHostPort(ip, "0"), "0123456789abcdef0123456789abcdef"
 	}
 	listen.Heartbeat.Timeout = 20 * time.Second

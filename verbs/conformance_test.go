@@ -4,22 +4,15 @@ package verbs
 
 import (
 	"net"
-	"os"
 	"testing"
 
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/fabric/fabrictest"
 )
 
-// localAddress skips the test where there is no device, unless HDTX_TEST_VERBS=1.
 func localAddress(t testing.TB) string {
 	t.Helper()
-	ip, err := LocalAddress()
-	if err != nil && os.Getenv("HDTX_TEST_VERBS") != "1" {
-		t.Skipf("%v (`make test` provides a device)", err)
-	}
-	must(t, err)
-	return ip
+	return fabrictest.DeviceAddress(t, LocalAddress)
 }
 
 func must(t testing.TB, err error) {

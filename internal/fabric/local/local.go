@@ -26,16 +26,14 @@ type Options struct {
 
 type endpoint struct {
 	Options
-	bell    *softnic.Bell
-	buffers softnic.Buffers
+	softnic.Endpoint
 	conns   []*conn // those not yet seen to be broken
 	started time.Time
-	closed  bool
 }
 
 // NewEndpoint returns an endpoint with no connections.
 func NewEndpoint(options Options) fabric.Endpoint {
-	return &endpoint{Options: options, bell: softnic.NewBell(), started: time.Now()}
+	return &endpoint{Options: options, Endpoint: softnic.Endpoint{Bell: softnic.NewBell()}, started: time.Now()}
 }
 
 func (e *endpoint) Connect(ctx context.Context, addr string, token fabric.Token) (fabric.Conn, error) {
@@ -49,7 +47,7 @@ func (e *endpoint) Connect(ctx context.Context, addr string, token fabric.Token)
 }
 
 func (e *endpoint) admit(ctx context.Context, addr string, token fabric.Token) (*softnic.Port, error) {
-	if e.closed {
+	if e.Closed {
 		return nil, softnic.ErrClosed
 	}
 	if err := ctx.Err(); err != nil {
@@ -59,17 +57,8 @@ func (e *endpoint) admit(ctx context.Context, addr string, token fabric.Token) (
 	if err != nil {
 		return nil, err
 	}
-	return softnic.Admit(host, token, e.bell.Ring)
+	return softnic.Admit(host, token, e.Bell.Ring)
 }
-
-func (e *endpoint) Alloc(size int) (fabric.Buffer, error) {
-	if e.closed {
-		return fabric.Buffer{}, softnic.ErrClosed
-	}
-	return e.buffers.Alloc(size, softnic.Pages)
-}
-
-func (e *endpoint) Free(buffer fabric.Buffer) { e.buffers.Free(buffer) }
 
 func (e *endpoint) Poll() {
 	var now time.Duration
@@ -98,18 +87,15 @@ func (e *endpoint) Wait(timeout time.Duration) {
 	if timeout <= 0 {
 		runtime.Gosched() // The caller is about to spin.
 	}
-	e.bell.Wait(timeout)
+	e.Bell.Wait(timeout)
 }
-
-func (e *endpoint) Wake() { e.bell.Ring() }
 
 func (e *endpoint) Close() error {
 	for _, c := range e.conns {
 		c.port.Break(softnic.ErrClosed)
 	}
 	e.Poll()
-	e.buffers, e.closed = nil, true
-	return nil
+	return e.Endpoint.Close()
 }
 
 // flight is a batch that has run and is waiting out the modelled round trip.
@@ -129,7 +115,7 @@ type conn struct {
 
 func (c *conn) Post(batch []fabric.Request) {
 	e := c.endpoint
-	if !c.port.Run(batch, e.buffers) {
+	if !c.port.Run(batch, e.Buffers) {
 		return
 	}
 	if e.RTT > 0 {

@@ -14,6 +14,33 @@ import (
 // ErrClosed is the error of a closed endpoint and of its connections.
 var ErrClosed = fmt.Errorf("%w: the endpoint is closed", fabric.ErrBroken)
 
+// Endpoint is the part of a [fabric.Endpoint] that needs no connection. Bell must be set.
+type Endpoint struct {
+	Bell    *Bell
+	Buffers Buffers
+	Closed  bool
+}
+
+// Alloc adds a buffer from the Go heap.
+func (e *Endpoint) Alloc(size int) (fabric.Buffer, error) {
+	if e.Closed {
+		return fabric.Buffer{}, ErrClosed
+	}
+	return e.Buffers.Alloc(size, Pages)
+}
+
+// Free removes a buffer.
+func (e *Endpoint) Free(buffer fabric.Buffer) { e.Buffers.Free(buffer) }
+
+// Wake rings the bell.
+func (e *Endpoint) Wake() { e.Bell.Ring() }
+
+// Close drops the buffers. The connections must have been broken.
+func (e *Endpoint) Close() error {
+	e.Buffers, e.Closed = nil, true
+	return nil
+}
+
 // Buffers is an endpoint's local memory, indexed by buffer ID.
 type Buffers [][]byte
 

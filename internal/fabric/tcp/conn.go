@@ -80,7 +80,7 @@ func (c *conn) transmit() error {
 		body := len(out)
 		for ; c.framed < c.queue.Len() && f.cost < frameTarget; c.framed++ {
 			r := &c.queue.At(c.framed).Request
-			local := c.endpoint.buffers.Local(r)
+			local := c.endpoint.Buffers.Local(r)
 			if local == nil {
 				return softnic.Refusal(r)
 			}
@@ -180,7 +180,7 @@ func (c *conn) complete(results []byte) error {
 	for i := range f.requests {
 		p := c.queue.At(i)
 		if size := resultSize(&p.Request); size > 0 {
-			local := c.endpoint.buffers.Local(&p.Request)
+			local := c.endpoint.Buffers.Local(&p.Request)
 			if local == nil {
 				return softnic.Refusal(&p.Request)
 			}

@@ -34,13 +34,11 @@ type Options struct {
 
 type endpoint struct {
 	Options
-	bell     *softnic.Bell
-	buffers  softnic.Buffers
+	softnic.Endpoint
 	conns    []*conn    // those not yet seen to be broken
 	adding   sync.Mutex // between calls of Connect
 	started  time.Time
 	lastPoll time.Duration
-	closed   bool
 }
 
 // NewEndpoint returns an endpoint with no connections.
@@ -51,11 +49,11 @@ func NewEndpoint(options Options) fabric.Endpoint {
 			return new(net.Dialer).DialContext(ctx, "tcp", addr)
 		}
 	}
-	return &endpoint{Options: options, bell: softnic.NewBell(), started: time.Now()}
+	return &endpoint{Options: options, Endpoint: softnic.Endpoint{Bell: softnic.NewBell()}, started: time.Now()}
 }
 
 func (e *endpoint) Connect(ctx context.Context, addr string, token fabric.Token) (fabric.Conn, error) {
-	if e.closed {
+	if e.Closed {
 		return nil, softnic.ErrClosed
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -67,7 +65,7 @@ func (e *endpoint) Connect(ctx context.Context, addr string, token fabric.Token)
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", addr, cmp.Or(context.Cause(ctx), err))
 	}
-	c := &conn{endpoint: e, addr: addr, stream: newStream(link, e.bell.Ring)}
+	c := &conn{endpoint: e, addr: addr, stream: newStream(link, e.Bell.Ring)}
 	e.adding.Lock()
 	defer e.adding.Unlock()
 	e.conns = append(e.conns, c)
@@ -120,15 +118,6 @@ func nodeFailure(text []byte) error {
 	return fmt.Errorf("the node says %q", strings.TrimPrefix(cause, fabric.ErrBroken.Error()+": "))
 }
 
-func (e *endpoint) Alloc(size int) (fabric.Buffer, error) {
-	if e.closed {
-		return fabric.Buffer{}, softnic.ErrClosed
-	}
-	return e.buffers.Alloc(size, softnic.Pages)
-}
-
-func (e *endpoint) Free(buffer fabric.Buffer) { e.buffers.Free(buffer) }
-
 func (e *endpoint) Poll() {
 	now := time.Since(e.started)
 	elapsed := min(now-e.lastPoll, e.Deadline/deadlineSteps)
@@ -149,16 +138,13 @@ func (e *endpoint) Wait(timeout time.Duration) {
 		}
 		c.stream.expect()
 	}
-	e.bell.Wait(timeout)
+	e.Bell.Wait(timeout)
 }
-
-func (e *endpoint) Wake() { e.bell.Ring() }
 
 func (e *endpoint) Close() error {
 	for _, c := range e.conns {
 		c.fail(softnic.ErrClosed)
 	}
 	e.Poll()
-	e.buffers, e.closed = nil, true
-	return nil
+	return e.Endpoint.Close()
 }
