@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -27,7 +28,7 @@ Transactions that write wait while the tables are read, on every compute node, a
 The pause grows with the amount of data. Transactions that only read are not held up.`,
 		Example: `  hdtx backup --etcd http://127.0.0.1:2379 --secret-file secret monday.hdtx
   hdtx backup --dir data monday.hdtx`,
-		Args: cobra.ExactArgs(1),
+		Args: oneArgument,
 	}
 	store := addStoreFlags(cmd.Flags())
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -50,11 +51,12 @@ func newRestoreCommand(a *app) *cobra.Command {
 		Long: `Load a backup into a cluster or an embedded store of any shape. The whole file is verified
 before the store is opened. Tables that are not in the backup are left alone.
 
-A restore is not one transaction, so keep clients away until it has ended.`,
+A restore is not one transaction, so keep clients away until it has ended. --replace refuses a
+cluster that has a compute node, such as hdtx serve.`,
 		Example: `  hdtx restore --dir data monday.hdtx
   hdtx restore --etcd http://127.0.0.1:2379 --secret-file secret --replace monday.hdtx
   hdtx restore --verify-only monday.hdtx`,
-		Args: cobra.ExactArgs(1),
+		Args: oneArgument,
 	}
 	store := addStoreFlags(cmd.Flags())
 	replace := cmd.Flags().Bool("replace", false, "first drop the tables that the backup also has")
@@ -74,6 +76,9 @@ A restore is not one transaction, so keep clients away until it has ended.`,
 		}
 		bar, done := newProgress(cmd.ErrOrStderr()), "Verified"
 		verified, err := backup.Verify(cmd.Context(), file, info.Size(), bar.show)
+		if err == nil && !*verifyOnly && *replace && store.etcd.given() {
+			err = checkAlone(cmd.Context(), store.etcd)
+		}
 		if err == nil && !*verifyOnly {
 			done, err = "Restored", store.use(cmd.Context(), a.quietLog(cmd), true, func(db *compute.DB) error {
 				return verified.Restore(cmd.Context(), db, *replace, bar.show)
@@ -90,6 +95,21 @@ A restore is not one transaction, so keep clients away until it has ended.`,
 		return printSummary(cmd, done, args[0], verified.Summary)
 	}
 	return cmd
+}
+
+// checkAlone refuses a cluster that is in use. A client such as hdtx serve makes a dropped
+// table again, which would fail the restore after the old contents have gone.
+func checkAlone(ctx context.Context, etcd *etcdFlags) error {
+	view, err := etcd.view(ctx)
+	if err != nil {
+		return err
+	}
+	for _, m := range view.Members {
+		if m.Alive {
+			return fmt.Errorf("--replace needs the cluster to itself, and process %d on %q is a compute node: stop it, and all that hdtx status shows as alive", m.PID, m.Host)
+		}
+	}
+	return nil
 }
 
 func printSummary(cmd *cobra.Command, done, path string, s backup.Summary) error {

@@ -172,8 +172,6 @@ func (f *benchFlags) options(log *zap.Logger, spec bench.Spec) (compute.Options,
 		return *o, usageErrorf("--rtt is only for the local fabric")
 	case f.protocol != baseline.Product && (!own || o.Dir != ""):
 		return *o, usageErrorf("--protocol %s has no recovery, so it cannot be used with --dir or --etcd", f.protocol)
-	case o.Size != 0 && o.Size < layout.MinData:
-		return *o, usageErrorf("--size must be at least %d MiB", layout.MinData>>20)
 	case len(f.nodeCPUs) > 0 && !f.startsChildren():
 		return *o, usageErrorf("--node-cpus needs --fabric tcp or verbs, without --etcd")
 	case o.Dir != "" && f.startsChildren():

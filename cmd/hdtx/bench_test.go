@@ -18,6 +18,7 @@ import (
 	"github.com/hdtx/hdtx/bench/tpcc"
 	"github.com/hdtx/hdtx/compute"
 	"github.com/hdtx/hdtx/internal/cluster/etcdtest"
+	"github.com/hdtx/hdtx/internal/fabric/fabrictest"
 	"github.com/hdtx/hdtx/verbs"
 )
 
@@ -62,13 +63,7 @@ func (b testBed) size() string {
 func tcpBed() testBed { return newBed("tcp", "127.0.0.1") }
 
 func verbsBed(t *testing.T) testBed {
-	host, err := verbs.LocalAddress()
-	if err != nil && os.Getenv(testEnvPrefix+"VERBS") == "1" {
-		t.Fatal(err)
-	} else if err != nil {
-		t.Skip("needs an RDMA device:", err)
-	}
-	return newBed("verbs", host)
+	return newBed("verbs", fabrictest.DeviceAddress(t, verbs.LocalAddress))
 }
 
 type benchProcess struct{ *process }
@@ -149,8 +144,6 @@ func TestBenchTwoProcessesTCP(t *testing.T)   { tcpBed().testTwoProcesses(t) }
 func TestBenchTwoProcessesVerbs(t *testing.T) { verbsBed(t).testTwoProcesses(t) }
 
 func TestBenchRefusesWhatCannotWork(t *testing.T) {
-	expectRun(t, exitUsage, "--size must be at least 4 MiB", "bench", "smallbank", "--size=1")
-	expectRun(t, exitUsage, "--size must be at least 4 MiB", "bench", "smallbank", "--size=1", "--fabric=tcp")
 	expectRun(t, exitUsage, "no recovery", "bench", "smallbank", "--protocol=ford", "--dir", t.TempDir())
 }
 

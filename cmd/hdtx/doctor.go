@@ -65,7 +65,7 @@ func (f *doctorFlags) examine(ctx context.Context) ([]doctor.Finding, error) {
 	if f.durability == compute.Pmem && f.dir == "" {
 		return nil, usageErrorf("--durability pmem needs --dir")
 	}
-	secret, err := readSecret("secret-file", f.secretFile)
+	secret, err := readClusterSecret(f.secretFile)
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +79,7 @@ func (f *doctorFlags) examine(ctx context.Context) ([]doctor.Finding, error) {
 	}
 	if f.etcd.given() {
 		endpoints := strings.Join(f.etcd.endpoints, ",")
-		if view, err := f.view(ctx); err != nil {
+		if view, err := f.etcd.view(ctx); err != nil {
 			findings = append(findings, doctor.Finding{Check: "etcd", Level: doctor.Failure, Detail: err.Error(),
 				Fix: "on its servers: systemctl start etcd; then here: etcdctl --endpoints " + endpoints + " endpoint health"})
 		} else {
@@ -90,16 +90,6 @@ func (f *doctorFlags) examine(ctx context.Context) ([]doctor.Finding, error) {
 		}
 	}
 	return append(doctor.RDMA(needsRDMA), findings...), ctx.Err()
-}
-
-// view reads a cluster that need not be formed.
-func (f *doctorFlags) view(ctx context.Context) (*cluster.View, error) {
-	c, err := f.etcd.connect()
-	if err != nil {
-		return nil, err
-	}
-	view, err := c.View(ctx)
-	return view, errors.Join(err, c.Close())
 }
 
 func writeFindings(to io.Writer, findings []doctor.Finding) error {

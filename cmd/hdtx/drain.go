@@ -24,7 +24,7 @@ func newDrainCommand(a *app) *cobra.Command {
 address or its ID. Compute nodes do the copying, so one must be running. The request stands
 if this command is interrupted.`,
 		Example: "  hdtx drain --etcd http://127.0.0.1:2379 127.0.0.1:7400",
-		Args:    cobra.ExactArgs(1),
+		Args:    oneArgument,
 	}
 	etcd := addEtcdFlags(cmd.Flags())
 	wait := cmd.Flags().Bool("wait", true, "wait until the node has left")

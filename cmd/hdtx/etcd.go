@@ -4,8 +4,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"io"
-	"os"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -24,7 +22,7 @@ type etcdFlags struct {
 
 func addEtcdFlags(flags *pflag.FlagSet) *etcdFlags {
 	f := &etcdFlags{}
-	flags.StringSliceVar(&f.endpoints, "etcd", nil, "`URLs` of the cluster's etcd, separated by commas")
+	listFlag(flags, &f.endpoints, "etcd", "`URLs` of the cluster's etcd, separated by commas")
 	flags.StringVar(&f.prefix, "etcd-prefix", cluster.DefaultPrefix, "`prefix` of the cluster's keys in etcd")
 	flags.StringVar(&f.caFile, "etcd-ca", "", "PEM `file` of the authority that signed etcd's certificate")
 	flags.StringVar(&f.certFile, "etcd-cert", "", "PEM `file` of a client certificate for etcd")
@@ -78,16 +76,24 @@ func (f *etcdFlags) connect() (*cluster.Cluster, error) {
 	return cluster.Connect(config)
 }
 
-// state reads the state of a cluster that has been formed.
-func (f *etcdFlags) state(ctx context.Context) (state *cluster.State, err error) {
+// view reads a cluster that need not be formed.
+func (f *etcdFlags) view(ctx context.Context) (*cluster.View, error) {
 	c, err := f.connect()
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, c.Close()) }()
-	view, err := formedView(ctx, c)
+	view, err := c.View(ctx)
+	return view, errors.Join(err, c.Close())
+}
+
+// state reads the state of a cluster that has been formed.
+func (f *etcdFlags) state(ctx context.Context) (*cluster.State, error) {
+	view, err := f.view(ctx)
 	if err != nil {
 		return nil, err
+	}
+	if view.State == nil {
+		return nil, cluster.ErrNotFormed
 	}
 	return view.State, nil
 }
@@ -99,30 +105,4 @@ func formedView(ctx context.Context, c *cluster.Cluster) (*cluster.View, error) 
 		return nil, cluster.ErrNotFormed
 	}
 	return view, err
-}
-
-func addSecretFlag(flags *pflag.FlagSet, path *string) {
-	flags.StringVar(path, "secret-file", "", "`file` that holds the cluster's secret")
-}
-
-// readSecret returns a file's text without the space around it, or nothing if no file is named.
-// Secrets come in files because other users can read a command line.
-func readSecret(flag, path string) (string, error) {
-	const limit = 4096
-	if path == "" {
-		return "", nil
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return "", usageErrorf("--%s: %w", flag, err)
-	}
-	text, err := io.ReadAll(io.LimitReader(file, limit+1))
-	if err = errors.Join(err, file.Close()); err != nil {
-		return "", usageErrorf("--%s: %w", flag, err)
-	}
-	secret := strings.TrimSpace(string(text))
-	if secret == "" || len(text) > limit {
-		return "", usageErrorf("--%s: %s must hold from 1 to %d bytes", flag, path, limit)
-	}
-	return secret, nil
 }

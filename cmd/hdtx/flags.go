@@ -12,6 +12,8 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/hdtx/hdtx/internal/layout"
 )
 
 // sizeFlag defines a number of bytes, written as 4096, 64KiB or 1.5GB.
@@ -32,11 +34,38 @@ func (s *sizeValue) String() string {
 }
 
 func (s *sizeValue) Set(text string) error {
+	if strings.Contains(text, ",") { // ParseBytes would read 1,5GiB as 15GiB.
+		return errors.New("want a size with no comma, such as 1500MB or 1.5GB")
+	}
 	n, err := humanize.ParseBytes(text)
 	if err != nil || n > math.MaxInt64 {
 		return errors.New("want a size such as 4096, 64MiB or 1.5GB")
 	}
 	*s = sizeValue(n)
+	return nil
+}
+
+// checkPoolSize accepts zero, which asks for the default.
+func checkPoolSize(size int64) error {
+	if size != 0 && size < layout.MinData {
+		return usageErrorf("--size must be at least %dMiB", layout.MinData>>20)
+	}
+	return nil
+}
+
+// listFlag defines a list of words, with commas between them. Giving it again adds to it.
+func listFlag(flags *pflag.FlagSet, to *[]string, name, usage string) {
+	flags.Var((*listValue)(to), name, usage)
+	flags.Lookup(name).DefValue = ""
+}
+
+type listValue []string
+
+func (l *listValue) Type() string   { return "list" }
+func (l *listValue) String() string { return "[" + strings.Join(*l, ",") + "]" }
+
+func (l *listValue) Set(text string) error {
+	*l = append(*l, strings.Fields(strings.ReplaceAll(text, ",", " "))...)
 	return nil
 }
 
@@ -121,6 +150,14 @@ func completeChoices(root *cobra.Command) {
 			cobra.CheckErr(cmd.RegisterFlagCompletionFunc(flag.Name, complete))
 		}
 	})
+}
+
+// oneArgument accepts the one argument that the command's Use names.
+func oneArgument(cmd *cobra.Command, args []string) error {
+	if len(args) != 1 {
+		return fmt.Errorf("want one %s, and got %d", strings.Fields(cmd.Use)[1], len(args))
+	}
+	return nil
 }
 
 // visitFlags visits the flags that cmd and the commands under it define.

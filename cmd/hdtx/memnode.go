@@ -17,7 +17,6 @@ import (
 	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/control"
 	"github.com/hdtx/hdtx/internal/journal"
-	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/metrics"
 	"github.com/hdtx/hdtx/internal/persist"
 	"github.com/hdtx/hdtx/memnode"
@@ -73,13 +72,16 @@ func (f *memnodeFlags) validate() (err error) {
 		return usageErrorf("--listen %s must name the address at which compute nodes reach this one", f.listen.Addr)
 	case f.node.Dir == "" && f.node.Durability != persist.Memory:
 		return usageErrorf("--durability %s needs --dir", cmp.Or(f.node.Durability, persist.Disk))
-	case f.size != 0 && f.size < layout.MinData:
-		return usageErrorf("--size must be at least %dMiB", layout.MinData>>20)
+	case f.secretFile == "" && net.ParseIP(host) != nil && !net.ParseIP(host).IsLoopback():
+		return usageErrorf("--listen %s is not loopback, so it needs --secret-file", f.listen.Addr)
+	}
+	if err := checkPoolSize(f.size); err != nil {
+		return err
 	}
 	if _, err := f.etcd.config(); err != nil {
 		return err
 	}
-	f.listen.Secret, err = readSecret("secret-file", f.secretFile)
+	f.listen.Secret, err = readClusterSecret(f.secretFile)
 	return err
 }
 

@@ -95,6 +95,7 @@ func TestVerbsOperating(t *testing.T) { startOperated(t, verbsBed(t)).testTools(
 
 func (c *operated) testTools(t *testing.T) {
 	expectRun(t, exitOK, "records 4", c.with("restore", c.patience, releasedBackup)...)
+	expectRun(t, exitFailure, "needs the cluster to itself", c.with("restore", "--replace", c.patience, releasedBackup)...)
 	expectRun(t, exitOK, "tables 3, records", c.with("check", c.patience)...)
 	expectRun(t, exitOK, "read over", c.with("doctor")...)
 	expectRun(t, exitOK, c.addrs[1], c.with("status")...)
@@ -132,7 +133,7 @@ func (c *operated) testWrongSecret(t *testing.T) {
 		for range 15 { // It depends on which node refuses first whether a stranger could vote one out.
 			expectRun(t, exitFailure, "secret does not match", "check", c.flags[0], secret, c.patience)
 		}
-		if out := expectRun(t, exitOK, "secret does not match", "status", c.flags[0], secret); !strings.Contains(out, "0 B of") {
+		if out := expectRun(t, exitUnavailable, "secret does not match", "status", c.flags[0], secret); !strings.Contains(out, "0 B of") {
 			t.Errorf("memory was read without the secret:\n%s", out)
 		}
 	}

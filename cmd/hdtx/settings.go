@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -20,6 +21,9 @@ const (
 	// testEnvPrefix is left to the test suite.
 	testEnvPrefix = envPrefix + "TEST_"
 )
+
+// beatenByAnnotation names the flags that, on the command line, void a flag's variable and key.
+const beatenByAnnotation = "beaten-by"
 
 func envName(flag string) string {
 	return envPrefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
@@ -43,8 +47,13 @@ func applySettings(cmd *cobra.Command, path string) error {
 	}
 	var errs []error
 	flags := cmd.Flags()
+	var typed []string
+	flags.Visit(func(flag *pflag.Flag) { typed = append(typed, flag.Name) })
 	flags.VisitAll(func(flag *pflag.Flag) {
-		if flag.Changed || !keys[flag.Name] {
+		beaten := slices.ContainsFunc(flag.Annotations[beatenByAnnotation], func(name string) bool {
+			return slices.Contains(typed, name) && flags.Lookup(name).Value.String() != ""
+		})
+		if flag.Changed || beaten || !keys[flag.Name] {
 			return
 		}
 		source := envName(flag.Name)
@@ -63,11 +72,23 @@ func applySettings(cmd *cobra.Command, path string) error {
 				return
 			}
 		}
-		if err := flags.Set(flag.Name, text); err != nil {
+		if err := setFlag(flags, flag, text); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", source, err))
 		}
 	})
 	return errors.Join(errs...)
+}
+
+// setFlag also takes the words that older YAML has for a switch.
+func setFlag(flags *pflag.FlagSet, flag *pflag.Flag, text string) error {
+	if flag.Value.Type() != "bool" {
+		return flags.Set(flag.Name, text)
+	}
+	words := map[string]string{"yes": "true", "on": "true", "no": "false", "off": "false"}
+	if flags.Set(flag.Name, cmp.Or(words[strings.ToLower(text)], text)) != nil {
+		return fmt.Errorf("want true or false, not %q", text)
+	}
+	return nil
 }
 
 // settingKeys returns every flag's name, both bare and under its command's section.
@@ -117,9 +138,12 @@ func readSettings(path string, keys map[string]bool) (*viper.Viper, error) {
 	if !slices.Contains([]string{".yaml", ".yml", ".toml"}, extension) {
 		return nil, fmt.Errorf("%s: the name of a settings file ends in .yaml, .yml or .toml", path)
 	}
-	file.SetConfigFile(path)
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
 	file.SetConfigType(extension[1:])
-	if err := file.ReadInConfig(); err != nil {
+	if err := file.ReadConfig(bytes.NewReader(bytes.TrimPrefix(text, []byte("\ufeff")))); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	for _, key := range slices.Sorted(slices.Values(file.AllKeys())) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -43,6 +44,38 @@ func TestFlagBeatsVariableBeatsSectionBeatsTopLevel(t *testing.T) {
 	}
 }
 
+func TestSettingsAsPeopleWriteThem(t *testing.T) {
+	for name, text := range map[string]string{
+		"windows.yaml": "\ufeffetcd: [a, b]\r\npprof: true\r\nscheduler: false\r\n",
+		"windows.toml": "\ufeffetcd = ['a', 'b']\r\npprof = true\r\nscheduler = false\r\n",
+		"words.yaml":   "etcd: a, b,\npprof: yes\nscheduler: Off\n",
+	} {
+		value := effective(t, "serve", "--config", writeFile(t, name, text))
+		if got := value("etcd") + value("pprof") + value("scheduler"); got != "[a,b]truefalse" {
+			t.Errorf("%s: %s", name, got)
+		}
+	}
+}
+
+func TestDirOnTheCommandLineBeatsTheClusterInTheSettings(t *testing.T) {
+	t.Setenv("HDTX_CONFIG", writeFile(t, "hdtx.yaml", "etcd: [a]\netcd-prefix: /p\nsecret-file: missing\n"))
+	dir := filepath.Join(t.TempDir(), "data")
+	expectRun(t, exitOK, "records 4", "restore", "--dir", dir, "--size=8MiB", releasedBackup)
+	expectRun(t, exitOK, "problems 0", "check", "--dir", dir)
+	if got := effective(t, "bench", "tatp", "--dir", dir)("etcd"); got != "[]" {
+		t.Errorf("bench has --etcd %s", got)
+	}
+	if got := effective(t, "memnode", "--dir", dir)("etcd"); got != "[a]" {
+		t.Errorf("memnode has --etcd %s", got)
+	}
+}
+
+func TestShortSecretIsABadSetting(t *testing.T) {
+	for _, args := range [][]string{{"memnode", "--durability=memory"}, {"serve", "--etcd=a"}, {"status", "--etcd=a"}, {"doctor"}} {
+		expectRun(t, exitUsage, "at least 16", append(args, "--secret-file", writeFile(t, "secret", "short"))...)
+	}
+}
+
 func TestMistakesAreNamed(t *testing.T) {
 	for _, tc := range []struct{ args, env, yaml, want string }{
 		{args: "bnech", want: "bench"},
@@ -64,6 +97,16 @@ func TestMistakesAreNamed(t *testing.T) {
 		{args: "memnode", want: "--dir"},
 		{args: "memnode --durability memory --listen :7400", want: "--listen"},
 		{args: "memnode --durability memory --secret-file /dev/null", want: "--secret-file"},
+		{args: "memnode --durability memory --size 1,5GiB", want: "comma"},
+		{args: "memnode --durability memory --size 1", want: "at least 4MiB"},
+		{args: "bench smallbank --size 1 --fabric tcp", want: "at least 4MiB"},
+		{args: "serve --durability memory --size 1", want: "at least 4MiB"},
+		{args: "memnode --durability memory --listen 192.0.2.1:7400", want: "needs --secret-file"},
+		{args: "backup --dir data", want: "want one FILE"},
+		{args: "drain a b", want: "want one NODE"},
+		{args: "check --dir data --etcd a", want: "exclude each other"},
+		{args: "check", yaml: "{dir: data, etcd: a}", want: "exclude each other"},
+		{args: "status", yaml: "json: maybe", want: "true or false"},
 		{args: "version --config hdtx.ini", want: ".toml"},
 		{args: "version --config missing.yaml", want: "missing.yaml"},
 		{args: "bench tatp", env: "HDTX_WORKER=2", want: "HDTX_WORKER"},

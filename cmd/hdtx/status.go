@@ -34,7 +34,8 @@ func newStatusCommand(*app) *cobra.Command {
 		Use:   "status",
 		Short: "Show a cluster's members, replicas, memory and locks",
 		Long: `Show a cluster's members, replicas, memory, pending releases and most contended locks. It only
-reads, and does not join the cluster. The exit code is 4 if a partition is unavailable, or etcd was rolled back.`,
+reads, and does not join the cluster. The exit code is 4 if a partition is unavailable, no memory
+node can be read from here, or etcd was rolled back.`,
 		Example: `  hdtx status --etcd http://127.0.0.1:2379 --secret-file secret
   hdtx status --config /etc/hdtx/hdtx.yaml --watch`,
 		Args: cobra.NoArgs,
@@ -53,7 +54,7 @@ func (f *statusFlags) run(cmd *cobra.Command) (err error) {
 	if f.interval == 0 {
 		return usageErrorf("--interval must be above zero")
 	}
-	secret, err := readSecret("secret-file", f.secretFile)
+	secret, err := readClusterSecret(f.secretFile)
 	if err != nil {
 		return err
 	}
@@ -103,6 +104,9 @@ func (f *statusFlags) report(cmd *cobra.Command, c *cluster.Cluster, secret stri
 	}
 	if err == nil && status.Unavailable > 0 {
 		return withExitCode(exitUnavailable, fmt.Errorf("%d partitions are unavailable", status.Unavailable))
+	}
+	if err == nil && status.OutOfReach() {
+		return withExitCode(exitUnavailable, errors.New("no memory node can be read from here: run hdtx doctor"))
 	}
 	return err
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
@@ -32,6 +33,11 @@ func addStoreFlags(flags *pflag.FlagSet) *storeFlags {
 	o := &f.set
 	flags.StringVar(&o.Dir, "dir", "", "`directory` of an embedded store")
 	addSecretFlag(flags, &f.secretFile)
+	flags.VisitAll(func(flag *pflag.Flag) {
+		if flag.Name == "secret-file" || strings.HasPrefix(flag.Name, "etcd") {
+			flag.Annotations = map[string][]string{beatenByAnnotation: {"dir"}}
+		}
+	})
 	choiceFlag(flags, &o.Durability, "durability", "", "what a commit survives (default: the store's own, or disk for a new --dir)", durabilities...)
 	sizeFlag(flags, &o.Size, "size", 0, "pool of each memory node, without --etcd (default: automatic)")
 	rangeFlag(flags, &o.Replicas, "replicas", 0, 1, placement.MaxReplicas, "copies of each record, without --etcd (default 1)")
@@ -60,13 +66,16 @@ func (f *storeFlags) options(log *zap.Logger) (compute.Options, error) {
 	case o.Nodes != 0 && o.Nodes < o.Replicas:
 		return o, usageErrorf("--nodes %d is too few for --replicas %d", o.Nodes, o.Replicas)
 	}
+	if err := checkPoolSize(o.Size); err != nil {
+		return o, err
+	}
 	etcd, err := f.etcd.config()
 	if err != nil {
 		return o, err
 	}
 	o.Etcd, o.EtcdPrefix, o.EtcdTLS, o.EtcdUser, o.EtcdPassword = etcd.Endpoints, etcd.Prefix, etcd.TLS, etcd.User, etcd.Password
 	o.DisableScheduler, o.Logger = !f.scheduler, log
-	o.Secret, err = readSecret("secret-file", f.secretFile)
+	o.Secret, err = readClusterSecret(f.secretFile)
 	return o, err
 }
 

@@ -54,6 +54,13 @@ type Status struct {
 	Locks []Lock `json:"contended_locks"`
 }
 
+// OutOfReach reports whether no member of the epoch answered.
+func (s *Status) OutOfReach() bool {
+	return !slices.ContainsFunc(s.MemoryNodes, func(n MemoryNode) bool {
+		return n.Index >= 0 && n.State != "down" && n.State != "unreachable"
+	})
+}
+
 // MemoryNode is one memory node of a status.
 type MemoryNode struct {
 	// Index is -1 for a node that has registered and is not a member.
