@@ -14,6 +14,8 @@ const (
 	// callbackAllowance is how long a callback may keep its locks without asking for anything.
 	// It doubles each time that it is used up, so that a slow transaction still finishes.
 	callbackAllowance = 25 * time.Millisecond
+	// poolAllowance is how long calls with no key in common wait for each other's locks and reads.
+	poolAllowance = 25 * time.Millisecond
 )
 
 // errRegroup sends a run's members back to the scheduler.
@@ -21,6 +23,9 @@ var errRegroup = errors.New("the transaction must run again")
 
 // errRedeclared does so for a call that has more keys now.
 var errRedeclared = errors.New("the transaction must run again with the keys that it asked for")
+
+// errUnpooled does so for the members of a pooled run that has taken too long.
+var errUnpooled = errors.New("the transaction must run again apart from the others")
 
 func (w *Worker) reasonToEnd(c *Call) error {
 	switch {
@@ -75,8 +80,15 @@ func (w *Worker) inspect(r *run) {
 	for i := 0; i < len(r.members) && reason == nil; i++ {
 		reason = w.reasonToEnd(r.members[i])
 	}
+	if reason == nil && r.pooled && r.shared && r.ending == nil && w.now-r.begunAt > poolAllowance && !r.txn.Deciding() {
+		reason, r.hindered = errUnpooled, true
+		for _, c := range r.members {
+			c.unpooled = true
+		}
+	}
 	switch {
-	case r.ending != nil:
+	case r.ending != nil: // It holds nothing, so nobody need wait for its callback to return.
+		w.handOn(r, r.txn.Rounds())
 	case r.state == calling:
 		if reason != nil || w.now-r.calledAt > r.allowance() {
 			w.revoke(r, reason)
@@ -120,7 +132,7 @@ func (w *Worker) fail(r *run, err error) {
 	w.finish(r)
 	for _, c := range r.members {
 		switch {
-		case errors.Is(err, errRedeclared):
+		case errors.Is(err, errRedeclared), errors.Is(err, errUnpooled):
 			w.schedule(c)
 		case r.shared && !errors.Is(err, fcp.ErrUnknownOutcome):
 			c.alone = true

@@ -40,6 +40,7 @@ type runScalars struct {
 	successor *run // calls that wait for this run's keys
 	reruns    int
 
+	begunAt  time.Duration
 	calledAt time.Duration
 	revoked  int
 	// ending, if set, is the current member's outcome once its callback returns.
@@ -68,7 +69,7 @@ func (w *Worker) begin(r *run, options store.Options) {
 }
 
 func (w *Worker) activate(r *run, state runState) {
-	r.state, r.slot = state, len(w.active)
+	r.state, r.slot, r.begunAt = state, len(w.active), w.now
 	w.active = append(w.active, r)
 }
 
@@ -219,7 +220,7 @@ func (w *Worker) commit(r *run) {
 }
 
 func (w *Worker) end(c *Call, err error) {
-	c.alone, c.hashed, c.deferrals, c.moved, c.redeclared = false, false, 0, false, false
+	c.alone, c.unpooled, c.hashed, c.deferrals, c.moved, c.redeclared = false, false, false, 0, false, false
 	if c.Err, c.run = err, nil; err == nil {
 		w.Stats.Commits++
 		w.Stats.Rounds += uint64(c.Rounds)

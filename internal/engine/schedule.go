@@ -80,7 +80,7 @@ func (w *Worker) schedule(c *Call) {
 	case ahead != nil:
 		c.Rounds -= ahead.txn.Rounds() // It waits only for the rest of them.
 		w.queueBehind(ahead, c)
-	case writesAll || meetsPool:
+	case (writesAll || meetsPool) && !c.unpooled:
 		w.addToPool(c, meetsPool)
 	default:
 		w.startAlone(c)
@@ -182,7 +182,7 @@ func (w *Worker) handOn(r *run, rounds int) {
 			c.deferrals++
 			c.Rounds -= ahead.txn.Rounds()
 			w.queueBehind(ahead, c)
-		case writesAll && next.successor == nil && w.pool.trusted():
+		case writesAll && !c.unpooled && next.successor == nil && w.pool.trusted():
 			w.addToPool(c, true)
 		default:
 			kept, options.ReadOnly = append(kept, c), options.ReadOnly && c.ReadOnly

@@ -56,6 +56,7 @@ type Call struct {
 	own        store.Span
 	hashed     bool
 	alone      bool          // it may not share a run
+	unpooled   bool          // it may share one only with calls that waited for the same run
 	deferrals  uint8         // how often it has been sent to wait for another run
 	moved      bool          // it has come from another shard
 	movedFor   uint64        // the hash of the hot key that brought it, or zero
