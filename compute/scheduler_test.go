@@ -3,6 +3,7 @@ package compute_test
 import (
 	"errors"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -35,7 +36,7 @@ func declaredIncrement(table *compute.Table, key int) *compute.Job {
 	return &compute.Job{Keys: []compute.Key{{Table: table, Key: number(key), Write: true}}, Run: increment(table, key)}
 }
 
-// Clients on one worker take turns in two runs, of six on average. Two workers that each kept their own would make four.
+// Clients on one worker take turns in two runs, of six on average. Three workers that each kept their own could not reach that.
 func TestJobsOnAHotKeyShareRunsAcrossWorkers(t *testing.T) {
 	const clients, times, leastPerRun = 12, 20, 4.5
 	for name, declares := range map[string]bool{"declared": true, "undeclared": false} {
@@ -126,4 +127,43 @@ func TestAThousandClientsAllFinish(t *testing.T) {
 			wantCount(t, db, table, key, 2*clients*times/keys)
 		}
 	})
+}
+
+// Each node always has a run ready for the lock, so only the bound on handovers gives the other a turn.
+func TestTwoComputeNodesTakeTurnsAtAHotKey(t *testing.T) {
+	const clients, total, leastPercent = 64, 10_000, 30
+	c := newTCPCluster(t, 1, 1)
+	var tables [2]*compute.Table
+	var dbs [2]*compute.DB
+	for node := range dbs {
+		dbs[node] = openDB(t, compute.Options{Etcd: []string{c.etcd.URL}, Workers: 1})
+		var err error
+		tables[node], err = dbs[node].CreateTableIfNotExists(background, "t")
+		check(t, err)
+	}
+	put(t, dbs[0], tables[0], number(0), number(0))
+	var commits [2]atomic.Int64
+	var running sync.WaitGroup
+	running.Add(2 * clients)
+	for client := range 2 * clients {
+		node := client % 2
+		job := declaredIncrement(tables[node], 0)
+		job.Done = func(err error) {
+			if err != nil {
+				t.Error(err)
+			}
+			if err == nil && commits[node].Add(1)+commits[1-node].Load() < total {
+				dbs[node].Submit(background, job)
+			} else {
+				running.Done()
+			}
+		}
+		dbs[node].Submit(background, job)
+	}
+	awaitAll(t, &running)
+	first, second := int(commits[0].Load()), int(commits[1].Load())
+	if 100*min(first, second) < leastPercent*(first+second) {
+		t.Errorf("the nodes made %d and %d commits, and each should make %d%%", first, second, leastPercent)
+	}
+	wantCount(t, dbs[0], tables[0], 0, first+second)
 }
