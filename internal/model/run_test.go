@@ -4,8 +4,9 @@ package model
 
 import "testing"
 
-// The run model has three local transactions that join runs under one lock on x, and a remote writer.
-// A run reads y without a lock. The commit itself is one step, which the cluster model justifies.
+// The run model has three local transactions that join runs, and a remote writer. A run locks x for any member
+// that uses it, and y only for one that writes it, so members may have no key in common, as in the pool.
+// The commit itself is one step, which the cluster model justifies.
 
 const members, remote = 3, 3
 
@@ -18,7 +19,9 @@ type runState struct {
 
 	phase   phase
 	local   values
-	fetched set // objects in the local copy
+	found   values // as they were fetched
+	fetched set    // objects in the local copy
+	locked  set
 	toCheck set
 	pinned  bool
 	joined  set
@@ -27,7 +30,7 @@ type runState struct {
 type runModel struct {
 	programs [members + 1]program
 
-	answersEarly, answersFailureEarly, keepsFailedWrites, dropsFailedReads, joinsLate, ignoresLocalCopy bool
+	answersEarly, answersFailureEarly, keepsFailedWrites, dropsFailedReads, joinsLate, ignoresLocalCopy, trustsLateLock bool
 }
 
 func (m runModel) explore() Result {
@@ -51,9 +54,9 @@ func (m *runModel) steps(s *runState, do Do[runState]) {
 			do(t, "joins the run and fails", -1, func(n *runState) { m.join(n, t, true) })
 		}
 	}
-	// The remote writer needs the lock on x if it touches x, and waits for the run's pin on y.
+	// The remote writer needs the locks of what it touches, and waits for the run's pin on y.
 	p := m.programs[remote]
-	if !s.answered.has(remote) && (!s.pinned || !p.writes.has(1)) && (s.phase == idle || !(p.reads | p.writes).has(0)) {
+	if !s.answered.has(remote) && (!s.pinned || !p.writes.has(1)) && (p.reads|p.writes)&s.locked == 0 {
 		do(remote, "commits", -1, func(n *runState) {
 			n.history[remote] = observed{p.reads | p.writes, p.writes, s.answered, s.data}
 			n.data.write(p.writes, remote)
@@ -66,6 +69,7 @@ func (m *runModel) steps(s *runState, do Do[runState]) {
 	}
 	end := func(n *runState) {
 		n.phase, n.local, n.fetched, n.toCheck, n.joined, n.pinned = idle, values{}, 0, 0, 0, false
+		n.found, n.locked = values{}, 0
 	}
 	do(worker, "aborts the run", -1, func(n *runState) {
 		for t := range members {
@@ -75,13 +79,15 @@ func (m *runModel) steps(s *runState, do Do[runState]) {
 		}
 		end(n)
 	})
-	if s.phase == executing && (!s.toCheck.has(1) || s.local[1] == s.data[1]) {
+	if s.phase == executing && (!s.toCheck.has(1) || s.found[1] == s.data[1] || m.trustsLateLock && s.locked.has(1)) {
 		do(worker, "validates the run", -1, func(n *runState) { n.phase, n.pinned = committing, s.toCheck.has(1) })
 	}
 	if s.phase == committing {
 		do(worker, "commits the run", -1, func(n *runState) {
-			if s.fetched.has(0) {
-				n.data[0] = s.local[0]
+			for k := range s.local {
+				if s.locked.has(k) {
+					n.data[k] = s.local[k]
+				}
 			}
 			n.answered |= s.joined
 			n.effective |= s.joined
@@ -97,12 +103,13 @@ func (m *runModel) join(s *runState, t int, failing bool) {
 	for k := range s.local {
 		if me.reads.has(k) {
 			if !s.fetched.has(k) || m.ignoresLocalCopy {
-				s.local[k] = s.data[k]
+				s.local[k], s.found[k] = s.data[k], s.data[k]
 			}
 			me.saw[k] = s.local[k]
 		}
 	}
 	s.phase, s.fetched, s.joined = max(s.phase, executing), s.fetched|me.reads, s.joined|one(t)
+	s.locked |= me.reads&x | p.writes
 	if !failing || m.keepsFailedWrites {
 		s.local.write(p.writes, t)
 	}
@@ -120,10 +127,13 @@ func (m *runModel) join(s *runState, t int, failing bool) {
 
 func TestRuns(t *testing.T) {
 	local := [members + 1]program{{writes: x}, {reads: y, writes: x}, {reads: x | y}}
+	pooled := [members + 1]program{{writes: x}, {writes: y}, {reads: y, writes: x}}
 	for _, other := range []program{{writes: x}, {writes: x | y}, {reads: x, writes: y}, {writes: y}} {
-		local[remote] = other
+		local[remote], pooled[remote] = other, other
 		holds(t, "the protocol", runModel{programs: local}.explore())
+		holds(t, "a pooled run", runModel{programs: pooled}.explore())
 	}
+	fails(t, "what one member read is not validated once another locks it", runModel{programs: pooled, trustsLateLock: true}.explore(), "")
 	for name, m := range map[string]runModel{
 		"a member is answered before the commit":        {answersEarly: true},
 		"a failed member is answered before the commit": {answersFailureEarly: true},
