@@ -53,7 +53,8 @@ func startOperated(t *testing.T, bed testBed) *operated {
 			[]string{"--durability=memory", "--size=8MiB", "--fabric", bed.fabric, "--listen", net.JoinHostPort(bed.host, "0")})...)
 		c.nodes, c.addrs = append(c.nodes, node), append(c.addrs, addr)
 	}
-	expectRun(t, exitOK, "hdtx init", c.with("doctor")...)
+	expectRun(t, exitOK, "fix: hdtx init", c.with("doctor")...)
+	expectRun(t, exitOK, "is not a member", c.with("doctor")...)
 	expectRun(t, exitOK, "Formed", "init", c.flags[0])
 	serve := startHdtx(t, nil, slices.Concat([]string{"serve", "--listen=127.0.0.1:0", "--workers=1", "--max-clients=100"}, server)...)
 	c.redis, c.metrics = logged(t, serve, "listen"), []string{logged(t, c.nodes[0], "metrics"), logged(t, serve, "metrics")}

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"net/http"
+	"net/http/httptest"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -57,26 +59,36 @@ func TestSettingsAsPeopleWriteThem(t *testing.T) {
 	}
 }
 
+// silentURL stands for an etcd that the command must not need.
+func silentURL(t *testing.T) string {
+	server := httptest.NewServer(http.NotFoundHandler())
+	t.Cleanup(server.Close)
+	return server.URL
+}
+
 func TestDirOnTheCommandLineBeatsTheClusterInTheSettings(t *testing.T) {
-	t.Setenv("HDTX_CONFIG", writeFile(t, "hdtx.yaml", "etcd: [a]\netcd-prefix: /p\nsecret-file: missing\n"))
+	etcd := silentURL(t)
+	t.Setenv("HDTX_CONFIG", writeFile(t, "hdtx.yaml", "etcd: "+etcd+"\netcd-prefix: /p\nsecret-file: missing\n"))
 	dir := filepath.Join(t.TempDir(), "data")
 	expectRun(t, exitOK, "records 4", "restore", "--dir", dir, "--size=8MiB", releasedBackup)
 	expectRun(t, exitOK, "problems 0", "check", "--dir", dir)
 	if got := effective(t, "bench", "tatp", "--dir", dir)("etcd"); got != "[]" {
 		t.Errorf("bench has --etcd %s", got)
 	}
-	if got := effective(t, "memnode", "--dir", dir)("etcd"); got != "[a]" {
+	if got := effective(t, "memnode", "--dir", dir)("etcd"); got != "["+etcd+"]" {
 		t.Errorf("memnode has --etcd %s", got)
 	}
 }
 
 func TestShortSecretIsABadSetting(t *testing.T) {
-	for _, args := range [][]string{{"memnode", "--durability=memory"}, {"serve", "--etcd=a"}, {"status", "--etcd=a"}, {"doctor"}} {
+	etcd, listen := "--etcd="+silentURL(t), "--listen=127.0.0.1:0"
+	for _, args := range [][]string{{"memnode", "--durability=memory", listen}, {"serve", etcd, listen}, {"status", etcd}, {"doctor"}} {
 		expectRun(t, exitUsage, "at least 16", append(args, "--secret-file", writeFile(t, "secret", "short"))...)
 	}
 }
 
 func TestMistakesAreNamed(t *testing.T) {
+	etcd := silentURL(t)
 	for _, tc := range []struct{ args, env, yaml, want string }{
 		{args: "bnech", want: "bench"},
 		{args: "bench", want: "name a workload"},
@@ -104,8 +116,8 @@ func TestMistakesAreNamed(t *testing.T) {
 		{args: "memnode --durability memory --listen 192.0.2.1:7400", want: "needs --secret-file"},
 		{args: "backup --dir data", want: "want one FILE"},
 		{args: "drain a b", want: "want one NODE"},
-		{args: "check --dir data --etcd a", want: "exclude each other"},
-		{args: "check", yaml: "{dir: data, etcd: a}", want: "exclude each other"},
+		{args: "check --dir data --etcd " + etcd, want: "exclude each other"},
+		{args: "check", yaml: "dir: data\netcd: " + etcd, want: "exclude each other"},
 		{args: "status", yaml: "json: maybe", want: "true or false"},
 		{args: "version --config hdtx.ini", want: ".toml"},
 		{args: "version --config missing.yaml", want: "missing.yaml"},

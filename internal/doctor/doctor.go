@@ -39,7 +39,7 @@ func Cluster(ctx context.Context, view *cluster.View, secret string) []Finding {
 	findings[0] = []Finding{checkState(view)}
 	var probes sync.WaitGroup
 	for i, n := range nodes {
-		probes.Go(func() { findings[1+i] = checkNode(ctx, n.Addr, secret) })
+		probes.Go(func() { findings[1+i] = checkNode(ctx, n, secret) })
 	}
 	probes.Wait()
 	return slices.Concat(findings...)
@@ -64,8 +64,8 @@ func checkState(view *cluster.View) Finding {
 	return Finding{"cluster", OK, fmt.Sprintf("epoch %d, fabric %s, replicas %d", config.Epoch, view.State.Fabric, config.Replicas), ""}
 }
 
-func checkNode(ctx context.Context, addr, secret string) []Finding {
-	name := "node " + addr
+func checkNode(ctx context.Context, n MemoryNode, secret string) []Finding {
+	addr, name := n.Addr, "node "+n.Addr
 	p, err := dial(ctx, addr, secret)
 	if errors.Is(err, control.ErrSecret) {
 		return []Finding{{name, Failure, err.Error(), "copy that server's /etc/hdtx/secret here, and give it as --secret-file"}}
@@ -74,20 +74,23 @@ func checkNode(ctx context.Context, addr, secret string) []Finding {
 		return []Finding{{name, Failure, err.Error(), fmt.Sprintf("on that server: %s; and let TCP port %s through its firewall", startNode, port)}}
 	}
 	defer p.close()
-	findings := []Finding{checkMemory(ctx, name, p)}
+	findings := []Finding{checkMemory(ctx, name, p, n.Index >= 0)}
 	if p.info.Fabric == "verbs" {
 		findings = append(findings, checkChains(chainsCheck+" "+addr, "on that server: ", p.info.Chains))
 	}
 	return findings
 }
 
-func checkMemory(ctx context.Context, name string, p *probe) Finding {
+func checkMemory(ctx context.Context, name string, p *probe, member bool) Finding {
 	err := p.attach(ctx)
 	if err == nil {
 		_, err = p.read(ctx, 0, 8)
 	}
-	switch {
-	case errors.Is(err, control.ErrDirty) || errors.Is(err, control.ErrStale):
+	switch outside := errors.Is(err, control.ErrDirty) || errors.Is(err, control.ErrStale); {
+	case outside && !member:
+		return Finding{name, Warning, "it answers, but is not a member, so its memory cannot be tried",
+			"if it was drained, stop it; otherwise hdtx init or a running compute node takes it in"}
+	case outside:
 		return Finding{name, Warning, "it answers, but its memory cannot be tried until a compute node has begun an epoch", "systemctl start hdtx-serve"}
 	case err != nil && p.info.Fabric == "verbs":
 		host, _, _ := net.SplitHostPort(p.info.DataAddr)
