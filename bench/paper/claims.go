@@ -52,15 +52,28 @@ type Comparison struct {
 	At         string `json:"at,omitempty"`
 	Paper      string `json:"paper"`
 	Here       string `json:"here"`
-	// WithScheduler is Here, with hdtx's local scheduler on.
+	// WithScheduler is Here, with hdtx's local scheduler on, as it is by default.
 	WithScheduler string  `json:"with_scheduler,omitempty"`
 	PaperRatio    float64 `json:"paper_ratio,omitempty"`
 	Ratio         float64 `json:"ratio,omitempty"`
 	Verdict       string  `json:"verdict"`
-	// CPUBound is absent if no probe could tell.
+	// CPUBound is whether either side was. It is absent if the probes could not tell.
 	CPUBound *bool `json:"cpu_bound,omitempty"`
-	// Why is what the counts say about a result that differs from the paper's.
+	// Unsteady is set if a side ran faster at a longer round trip.
+	Unsteady bool `json:"unsteady,omitempty"`
+	// Why is what the counts say about the result.
 	Why []string `json:"why,omitempty"`
+}
+
+// Caveat says in a word why the verdict may not be about the protocols, if it may not.
+func (c Comparison) Caveat() string {
+	switch {
+	case c.Unsteady:
+		return "unsteady"
+	case c.CPUBound != nil && *c.CPUBound:
+		return "CPU-bound"
+	}
+	return ""
 }
 
 func (s *study) comparisons() (all []Comparison) {
@@ -106,11 +119,23 @@ func (g grid) compare(c claim) Comparison {
 	if c.of == hdtx && slices.Contains(g.systems, scheduled) {
 		result.WithScheduler = c.metric.change(g.ratio(c.metric, at, scheduled, c.against))
 	}
-	if kept := g.rateKept(at, c.of); kept < implausible {
-		result.CPUBound = new(kept >= cpuBound)
-	}
 	if result.Verdict != Reproduced {
 		result.Why = g.explain(c, at)
+	} else if c.metric.column == throughput.column {
+		result.Why = []string{g.both(rounds, c, at) + ". " + g.both(retries, c, at) + "."}
+	}
+	if c.metric.column == bytesMoved.column { // A count does not depend on the pace.
+		return result
+	}
+	kept := max(g.rateKept(at, c.of), g.rateKept(at, c.against))
+	if result.Unsteady = kept >= implausible; kept < implausible {
+		result.CPUBound = new(kept >= cpuBound)
+	}
+	if result.Verdict != Reproduced || result.Caveat() != "" {
+		result.Why = append(result.Why, g.limit(at, c.of), g.limit(at, c.against))
+		if workers := g.run(at, c.of).Report.Workers; workers > g.study.Cores {
+			result.Why = append(result.Why, fmt.Sprintf("%d workers share %d cores.", workers, g.study.Cores))
+		}
 	}
 	return result
 }
@@ -135,13 +160,16 @@ func (g grid) rateKept(at step, of system) float64 {
 	return throughput.value(g.study.find(g.study.point(at, of, 2*g.study.RTT))) / throughput.value(g.run(at, of))
 }
 
+// both gives a figure of the two runs behind a claim.
+func (g grid) both(m metric, c claim, at step) string {
+	return fmt.Sprintf("%s %s: %s against %s", m.name, m.unit, number(m.value(g.run(at, c.of))), number(m.value(g.run(at, c.against))))
+}
+
 // explain words the counts of the two runs behind a claim.
 func (g grid) explain(c claim, at step) (why []string) {
 	ours, theirs := g.run(at, c.of), g.run(at, c.against)
 	say := func(format string, args ...any) { why = append(why, fmt.Sprintf(format, args...)) }
-	both := func(m metric) string {
-		return fmt.Sprintf("%s %s: %s against %s", m.name, m.unit, number(m.value(ours)), number(m.value(theirs)))
-	}
+	both := func(m metric) string { return g.both(m, c, at) }
 	if c.metric.column == bytesMoved.column {
 		say("%s. %s.", both(bytesMoved), both(requests))
 		return why
@@ -170,23 +198,22 @@ func (g grid) explain(c claim, at step) (why []string) {
 	if c.of.chains && g.study.Fabric == "local" {
 		say("%s. The local fabric has no limit on bandwidth, so fewer bytes save no time.", both(bytesMoved))
 	}
+	return why
+}
 
-	kept := g.rateKept(at, c.of)
-	onWire := 100 * min(rounds.value(ours)*float64(g.study.RTT)/float64(time.Microsecond)/meanLatency.value(ours), 1)
+// limit says what held a run back.
+func (g grid) limit(at step, of system) string {
+	run, kept := g.run(at, of), g.rateKept(at, of)
+	onWire := 100 * min(rounds.value(run)*float64(g.study.RTT)/float64(time.Microsecond)/meanLatency.value(run), 1)
 	switch {
 	case math.IsNaN(kept):
-		say("Whether the processor is the limit was not measured.")
+		return fmt.Sprintf("Whether the processor limits %s was not measured.", of.name)
 	case kept >= implausible:
-		say("The timings are not steady: at twice the round trip, %s ran %.1f times as fast. Run again on an idle machine.", c.of.name, kept)
+		return fmt.Sprintf("The timings are not steady: at twice the round trip, %s ran %.1f times as fast. Run again on an idle machine.", of.name, kept)
 	case kept >= cpuBound:
-		say("CPU-bound: at twice the round trip, %s keeps %.0f%% of its rate, and its rounds take only %.0f%% of its mean latency. "+
-			"Rounds saved cannot show; a longer --rtt would let them.", c.of.name, 100*kept, onWire)
-	default:
-		say("Not CPU-bound: at twice the round trip, %s keeps %.0f%% of its rate. Its rounds take %.0f%% of its mean latency; "+
-			"the rest is spent waiting for locks or for the worker.", c.of.name, 100*kept, onWire)
+		return fmt.Sprintf("CPU-bound: at twice the round trip, %s keeps %.0f%% of its rate, and its rounds take %.0f%% of its mean latency. "+
+			"Run again with a longer --rtt.", of.name, 100*kept, onWire)
 	}
-	if workers := ours.Report.Workers; workers > g.study.Cores {
-		say("%d workers share %d cores.", workers, g.study.Cores)
-	}
-	return why
+	return fmt.Sprintf("Not CPU-bound: at twice the round trip, %s keeps %.0f%% of its rate. Its rounds take %.0f%% of its mean latency; "+
+		"the rest is spent waiting for locks, for a retry or for the worker.", of.name, 100*kept, onWire)
 }

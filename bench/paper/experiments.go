@@ -166,9 +166,10 @@ var experiments = []experiment{
 	},
 	{
 		name: "priority", title: "Priority lock",
-		note: "64 clients, 2 of 100,000 records, Zipf 0.99. One transaction in five has priority, which the other locks ignore.",
+		note: "64 clients, 2 of 100,000 records, Zipf 0.99. One transaction in five has priority, which the other locks ignore. " +
+			"The longest latency is of either class. A transaction that outlasts the run is not in it.",
 		axis: "Writes, %", steps: sweep(func(n int) step { return micro(2, n, paperPriority, smallValue, skewed) }, writeRatios...),
-		systems: []system{hdtx, casLock, faaLock}, plots: []metric{priorityMean, priorityP99, throughput},
+		systems: []system{hdtx, casLock, faaLock}, plots: []metric{priorityMean, priorityP99, maxLatency, throughput},
 		claims: []claim{
 			{metric: priorityMean, of: hdtx, against: casLock, at: "50", ratio: less(57.1)},
 			{metric: priorityP99, of: hdtx, against: casLock, at: "50", ratio: less(50.2)},

@@ -20,11 +20,10 @@ type page struct {
 	Runs, Pending int
 	Failed        []*Run
 	Verdicts      []tally
-	// CPUBound counts the comparisons whose hdtx run was limited by the processor.
-	CPUBound      int
-	Enough, Noise float64
-	Busy          bool
-	Sections      []section
+	// CPUBound and Unsteady count the comparisons that are.
+	CPUBound, Unsteady int
+	Enough, Noise      float64
+	Sections           []section
 }
 
 type tally struct {
@@ -69,10 +68,11 @@ func countVerdicts(comparisons []Comparison) (tallies []tally) {
 func (s *study) writeHTML(to io.Writer) error {
 	comparisons := s.comparisons()
 	p := page{Setup: s.Setup, Runs: len(s.runs), Pending: s.pending(), Verdicts: countVerdicts(comparisons), Enough: 100 * enough, Noise: 100 * noise}
-	p.Busy = s.Load > float64(s.Cores)/2
 	p.Failed = slices.DeleteFunc(slices.Clone(s.runs), func(r *Run) bool { return r.Report != nil })
 	for _, c := range comparisons {
-		if c.CPUBound != nil && *c.CPUBound {
+		if c.Unsteady {
+			p.Unsteady++
+		} else if c.CPUBound != nil && *c.CPUBound {
 			p.CPUBound++
 		}
 	}

@@ -22,6 +22,7 @@ var (
 	meanLatency    = latency("Mean latency", "mean_us", func(r *Run) float64 { return r.Report.Latency.Mean })
 	p99Latency     = latency("p99 latency", "p99_us", func(r *Run) float64 { return r.Report.Latency.P99 })
 	p999Latency    = latency("p99.9 latency", "p999_us", func(r *Run) float64 { return r.Report.Latency.P999 })
+	maxLatency     = latency("Longest latency", "max_us", func(r *Run) float64 { return r.Report.Latency.Max })
 	priorityMean   = latency("Priority mean latency", "priority_mean_us", func(r *Run) float64 { return r.Report.PriorityLatency.Mean })
 	priorityP99    = latency("Priority p99 latency", "priority_p99_us", func(r *Run) float64 { return r.Report.PriorityLatency.P99 })
 	normalMean     = latency("Normal mean latency", "normal_mean_us", meanWithoutPriority)
@@ -35,7 +36,7 @@ var (
 	}}
 
 	allMetrics = []metric{
-		throughput, meanLatency, p99Latency, p999Latency, priorityMean, priorityP99, normalMean,
+		throughput, meanLatency, p99Latency, p999Latency, maxLatency, priorityMean, priorityP99, normalMean,
 		rounds, retries, failedAttempts, requests, atomics, bytesMoved,
 	}
 )

@@ -34,6 +34,9 @@ type Setup struct {
 	Flags []string `json:"flags,omitempty"`
 }
 
+// Busy reports whether other work kept the machine from giving true timings.
+func (s Setup) Busy() bool { return s.Load > float64(s.Cores)/2 }
+
 // Config describes a series of experiments.
 type Config struct {
 	Setup
@@ -160,7 +163,7 @@ func (g grid) points() (points []point.Point) {
 func (g grid) probes() (points []point.Point) {
 	for _, c := range g.claims {
 		if at, ok := g.stepOf(c); ok && g.study.RTT > 0 {
-			points = append(points, g.study.point(at, c.of, 2*g.study.RTT))
+			points = append(points, g.study.point(at, c.of, 2*g.study.RTT), g.study.point(at, c.against, 2*g.study.RTT))
 		}
 	}
 	return points

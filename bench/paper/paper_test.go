@@ -97,7 +97,7 @@ func TestEveryClaimIsMeasuredAndNoPointTwice(t *testing.T) {
 		t.Errorf("error %v, %d pending, %d runs of %d", o.err, o.Pending, len(o.Runs), len(seen))
 	}
 	for _, c := range o.Comparisons {
-		if c.Verdict == NotMeasured || c.CPUBound == nil || (c.Verdict == Reproduced) != (len(c.Why) == 0) {
+		if c.Verdict == NotMeasured || c.CPUBound == nil && !strings.HasPrefix(c.Figure, bytesMoved.name) || c.Verdict != Reproduced && len(c.Why) == 0 {
 			t.Errorf("%+v", c)
 		}
 	}
@@ -122,7 +122,29 @@ func TestVerdictsAndReasonsFollowTheCounts(t *testing.T) {
 	ceiling := 1000.0
 	o = reproduce(t.Context(), t, func(p point.Point) (*bench.Report, error) { ceiling *= 2; return byRounds(ceiling)(p) }, "tpcc")
 	wantText(t, o.html, true, "not steady")
-	wantText(t, o.html, false, "CPU-bound")
+	wantText(t, o.html, false, "The processor, not the round trip")
+}
+
+func TestAGainIsDoubtedWhenOnlyTheBaselineIsHeldBack(t *testing.T) {
+	withFord := func(ceiling func(rtt string) float64) outcome {
+		return reproduce(t.Context(), t, func(p point.Point) (*bench.Report, error) {
+			if flagOf(p, "--protocol") == "ford" {
+				return byRounds(ceiling(flagOf(p, "--rtt")))(p)
+			}
+			return byRounds(math.Inf(1))(p)
+		}, "tpcc")
+	}
+	o := withFord(func(string) float64 { return 1000 })
+	if toFord, toFarm := o.Comparisons[0], o.Comparisons[3]; toFord.Caveat() != "CPU-bound" || toFarm.Caveat() != "" {
+		t.Errorf("%+v\n%+v", toFord, toFarm)
+	}
+	wantText(t, o.html, true, "FORD keeps 100%", "2.00 against 3.00")
+
+	o = withFord(func(rtt string) float64 { return map[string]float64{"100us": 1000, "200us": 3000}[rtt] })
+	if toFord := o.Comparisons[0]; toFord.Caveat() != "unsteady" {
+		t.Errorf("%+v", toFord)
+	}
+	wantText(t, o.html, true, "FORD ran 3.0 times as fast")
 }
 
 func TestTheCrossoverIsWhereTheLeadEnds(t *testing.T) {

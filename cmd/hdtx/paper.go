@@ -129,6 +129,9 @@ func runPaper(cmd *cobra.Command, c paper.Config) error {
 		return err
 	}
 	bar, shown := newProgress(cmd.ErrOrStderr()), ""
+	if c.Busy() {
+		cmd.PrintErrf("The machine is busy, with a load average of %.1f on %d cores. Timings and their verdicts cannot be trusted.\n", c.Load, c.Cores)
+	}
 	c.Measure = point.Program{self}.Measure
 	c.Progress = func(experiment string, done float64) {
 		if bar.show(experiment, done); experiment != shown && !isTerminal(cmd.ErrOrStderr()) {
@@ -151,12 +154,12 @@ func writeComparisons(to io.Writer, comparisons []paper.Comparison, report strin
 	table := tabwriter.NewWriter(to, 0, 0, 2, ' ', 0)
 	for i, c := range comparisons {
 		if i == 0 {
-			fmt.Fprintln(table, "experiment\tfigure\tpaper\there\tverdict")
+			fmt.Fprintln(table, "experiment\tfigure\tpaper\there\twith scheduler\tverdict")
 		}
-		if c.CPUBound != nil && *c.CPUBound {
-			c.Verdict += ", CPU-bound"
+		if caveat := c.Caveat(); caveat != "" {
+			c.Verdict += ", " + caveat
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", c.Experiment, c.Figure, c.Paper, c.Here, c.Verdict)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", c.Experiment, c.Figure, c.Paper, c.Here, c.WithScheduler, c.Verdict)
 	}
 	fmt.Fprintln(table, "The report is", report)
 	return table.Flush()

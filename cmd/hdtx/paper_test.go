@@ -34,6 +34,15 @@ func TestPaperKeepsARealPointWhenInterrupted(t *testing.T) {
 	}
 }
 
+func TestPaperPrintsTheDefaultConfigurationAndTheCaveat(t *testing.T) {
+	var out strings.Builder
+	c := paper.Comparison{Experiment: "tpcc", Paper: "1.85×", Here: "2.00×", WithScheduler: "3.00×", Verdict: paper.Reproduced, Unsteady: true}
+	err := writeComparisons(&out, []paper.Comparison{c}, "report.html")
+	if text := strings.Join(strings.Fields(out.String()), " "); err != nil || !strings.Contains(text, "1.85× 2.00× 3.00× reproduced, unsteady") {
+		t.Errorf("error %v, output %s", err, text)
+	}
+}
+
 func TestPaperNamesABadFlag(t *testing.T) {
 	for args, want := range map[string]string{
 		"--only tpcc,tpch":            `"tpch"`,
