@@ -144,6 +144,11 @@ func readSettings(path string, keys map[string]bool) (*viper.Viper, error) {
 	}
 	file.SetConfigType(extension[1:])
 	if err := file.ReadConfig(bytes.NewReader(bytes.TrimPrefix(text, []byte("\ufeff")))); err != nil {
+		var located interface{ Position() (line, column int) } // TOML's errors leave it out of their text.
+		if errors.As(err, &located) {
+			line, _ := located.Position()
+			path = fmt.Sprintf("%s: line %d", path, line)
+		}
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	for _, key := range slices.Sorted(slices.Values(file.AllKeys())) {

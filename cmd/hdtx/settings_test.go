@@ -59,6 +59,10 @@ func TestSettingsAsPeopleWriteThem(t *testing.T) {
 	}
 }
 
+func TestBadTOMLIsLocated(t *testing.T) {
+	expectRun(t, exitUsage, "line 2", "version", "--config", writeFile(t, "hdtx.toml", "[memnode]\nsize = 8GiB\n"))
+}
+
 // silentURL stands for an etcd that the command must not need.
 func silentURL(t *testing.T) string {
 	server := httptest.NewServer(http.NotFoundHandler())
