@@ -96,3 +96,85 @@ func TestABlindWriteCountsAsAChange(t *testing.T) {
 		return err
 	}))
 }
+
+// A blind write hides nothing, so a read with no lock could miss one that is acknowledged.
+func TestEveryWayOfReadingABlindTableTakesTheLock(t *testing.T) {
+	db := throwAway(t)
+	table, key := newBlindTable(t, db), number(0)
+	put(t, db, table, key, number(1))
+	read := func(tx *compute.Tx) error { _, err := tx.Get(table, key); return err }
+	ways := map[string]func() error{
+		"View":   func() error { return db.View(background, read) },
+		"Update": func() error { return db.Update(background, read) },
+		"Job": func() error {
+			return runJob(db, &compute.Job{Keys: []compute.Key{{Table: table, Key: key}}, ReadOnly: true, Run: read})
+		},
+		"Version": func() error {
+			return db.View(background, func(tx *compute.Tx) error { _, err := tx.Version(table, key); return err })
+		},
+		"Tx.All": func() error {
+			return db.View(background, func(tx *compute.Tx) error {
+				for range tx.All(table) {
+					break
+				}
+				return tx.Err()
+			})
+		},
+		"Table.Scan": func() error { _, _, err := table.Scan(background, 0, 4096); return err },
+	}
+	for name, way := range ways {
+		settle(db)
+		before := db.Stats().Atomics
+		check(t, way())
+		if settle(db); db.Stats().Atomics == before {
+			t.Errorf("%s took no lock", name)
+		}
+	}
+}
+
+func TestBlindWritesThatArriveTogetherTakeOneRoundEach(t *testing.T) {
+	const keys = 64
+	db := throwAway(t)
+	table := newBlindTable(t, db)
+	fill(t, table, keys, number(0))
+	settle(db)
+	var done sync.WaitGroup
+	for key := range keys {
+		job := &compute.Job{Run: func(tx *compute.Tx) error { return tx.Put(table, number(key), number(1)) }}
+		job.Done = func(err error) {
+			if err != nil || job.Rounds != 1 {
+				t.Errorf("key %d took %d rounds, with error %v", key, job.Rounds, err)
+			}
+			done.Done()
+		}
+		done.Add(1)
+		db.Submit(background, job)
+	}
+	done.Wait()
+}
+
+func TestASealedTableKeepsItsLastBlindWrite(t *testing.T) {
+	db := throwAway(t, twoWorkers)
+	table := newBlindTable(t, db)
+	put(t, db, table, number(0), number(0))
+	var sealer sync.WaitGroup
+	last := 0
+	for ; ; last++ {
+		if last == 20 {
+			sealer.Go(func() {
+				if err := table.Seal(background); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		if err := db.Update(background, func(tx *compute.Tx) error { return tx.Put(table, number(0), number(last+1)) }); err != nil {
+			wantError(t, err, compute.ErrSealed)
+			break
+		}
+	}
+	sealer.Wait()
+	if got := asNumber(get(t, db, table, number(0))); got != last {
+		t.Fatalf("the sealed table holds write %d, and the last acknowledged was %d", got, last)
+	}
+	sound(t, db)
+}

@@ -174,6 +174,11 @@ func (c goClient) record(call func(func(*compute.Tx) error) error, keys []string
 		}
 		return verdict
 	})
+	return c.end(txn, err)
+}
+
+// end records the outcome that an error stands for, and returns the error.
+func (c goClient) end(txn *history.Txn, err error) error {
 	switch {
 	case err == nil:
 		c.recorder.End(txn, history.Committed)
