@@ -45,7 +45,7 @@ func (db *DB) View(ctx context.Context, fn func(tx *Tx) error, options ...TxOpti
 
 // Job is a transaction that needs no goroutine of its own, and the fastest kind. A worker fetches
 // its keys in one round trip, calls Run, commits, and calls Done. Jobs that want the same keys
-// are run in order and committed together.
+// are run one after another and committed together, but not always in the order of Submit.
 //
 // From Submit until Done, the job and the bytes of its keys belong to the DB. Done may change
 // the job and submit it again, which allocates nothing. A job must not be copied once submitted.

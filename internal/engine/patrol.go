@@ -80,12 +80,34 @@ func (w *Worker) inspect(r *run) {
 	for i := 0; i < len(r.members) && reason == nil; i++ {
 		reason = w.reasonToEnd(r.members[i])
 	}
-	if reason == nil && r.pooled && r.shared && r.ending == nil && w.now-r.begunAt > poolAllowance && !r.txn.Deciding() {
-		reason, r.hindered = errUnpooled, true
-		for _, c := range r.members {
-			c.unpooled = true
-		}
+	if reason == nil && (r.pooled || r.mixed) && r.shared && r.ending == nil && w.now-r.begunAt > poolAllowance && !r.txn.Deciding() {
+		w.unpool(r)
+	} else {
+		w.interrupt(r, reason)
 	}
+}
+
+// unpool schedules a run's members, and the calls that wait for it, one by one. They regroup by their keys.
+func (w *Worker) unpool(r *run) {
+	waiting, rounds := r.successor, r.txn.Rounds()
+	r.successor, r.hindered = nil, true
+	for _, c := range r.members {
+		c.unpooled = true
+	}
+	w.interrupt(r, errUnpooled)
+	for waiting != nil {
+		for _, c := range waiting.members {
+			c.Rounds, c.unpooled = c.Rounds+rounds, true
+			w.schedule(c)
+		}
+		next := waiting.successor
+		w.recycle(waiting)
+		waiting = next
+	}
+}
+
+// interrupt stops a run if there is a reason to, and otherwise only one whose callback has blocked.
+func (w *Worker) interrupt(r *run, reason error) {
 	switch {
 	case r.ending != nil: // It holds nothing, so nobody need wait for its callback to return.
 		w.handOn(r, r.txn.Rounds())

@@ -17,18 +17,39 @@ func (r *rig) pass(d time.Duration, each func()) bool {
 	return r.turns.Len() > 0
 }
 
-func TestAPooledCallDoesNotWaitLongForAnothersLock(t *testing.T) {
-	r := pooledRig(t)
-	holder := &Call{Ctx: context.Background(), Reusable: true} // Like Update, it records no intent.
+// holdKey0 locks it for a call that, like Update, records no intent. While busy is called, it keeps the lock.
+func (r *rig) holdKey0() (holder *Call, busy func()) {
+	holder = &Call{Ctx: context.Background(), Reusable: true}
 	r.Submit(holder)
 	r.await(holder, Start)
 	if _, err := holder.Txn().Want(r.table, []byte("0"), true); err != nil || r.Fetch(holder) {
-		t.Fatal("the lock came at once:", err)
+		r.t.Fatal("the lock came at once:", err)
 	}
 	r.await(holder, Continue)
+	return holder, func() { holder.run.calledAt = r.now }
+}
 
+func TestCallsThatWaitedForAPooledRunDoNotWaitLongForEachOther(t *testing.T) {
+	r := pooledRig(t)
+	_, busy := r.holdKey0()
+	first := r.submitWriters(2)
+	r.Flush()
+	second := r.submitWriters(2)
+	r.pool.credit = runsPerStep
+	for _, call := range []*Call{first[1], second[1]} {
+		if !r.pass(time.Second, busy) {
+			t.Fatal("a call on key 1 has waited a second for the lock on key 0")
+		}
+		r.await(call, Start)
+		r.put(call, "1")
+		r.await(call, End)
+	}
+}
+
+func TestAPooledCallDoesNotWaitLongForAnothersLock(t *testing.T) {
+	r := pooledRig(t)
+	holder, busy := r.holdKey0()
 	calls := r.submitWriters(2)
-	busy := func() { holder.run.calledAt = r.now } // It keeps asking for things, so it keeps its lock.
 	if !r.pass(time.Second, busy) {
 		t.Fatal("a call on key 1 has waited a second for the lock on key 0")
 	}

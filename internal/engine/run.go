@@ -35,6 +35,7 @@ type runScalars struct {
 	current   int // the member whose callback runs
 	shared    bool
 	pooled    bool // calls with no key in common could join it
+	mixed     bool // its members waited for such a run, and so may have none either
 	hindered  bool // a callback had to wait for a key
 	keys      int
 	successor *run // calls that wait for this run's keys

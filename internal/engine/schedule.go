@@ -166,7 +166,7 @@ func (w *Worker) handOn(r *run, rounds int) {
 	if next == nil {
 		return
 	}
-	r.successor = nil
+	r.successor, next.mixed = nil, r.mixed || r.pooled && r.shared
 	for waiting := next; waiting != nil; waiting = waiting.successor {
 		for _, c := range waiting.members {
 			c.Rounds += rounds
