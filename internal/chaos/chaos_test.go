@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/internal/fabric/fabrictest"
 	"github.com/hdtx/hdtx/verbs"
 )
 
@@ -35,12 +36,7 @@ func TestChaos(t *testing.T) {
 
 // Cutting a link cuts its control connection here. RDMA goes on, so only fencing stops a node that was cut off.
 func TestChaosVerbs(t *testing.T) {
-	host, err := verbs.LocalAddress()
-	if err != nil && os.Getenv("HDTX_TEST_VERBS") == "1" {
-		t.Fatal(err)
-	} else if err != nil {
-		t.Skip("needs an RDMA device:", err)
-	}
+	host := fabrictest.DeviceAddress(t, verbs.LocalAddress)
 	b := tcpBed()
 	b.fabric, b.host, b.size = "verbs", host, 16<<20
 	if os.Getenv("HDTX_TEST_SLOW") == "1" {

@@ -99,6 +99,15 @@ func TestSettingsAreChecked(t *testing.T) {
 			t.Errorf("%v must be allowed with a secret, and only then", addr)
 		}
 	}
+	own, err := net.Listen("tcp4", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer own.Close()
+	// Any other error would have a compute node wait, and vote against the node.
+	if _, err := Dial(t.Context(), strings.Replace(own.Addr().String(), "127.0.0.1", "0.0.0.0", 1), Options{}); !errors.Is(err, ErrSecret) {
+		t.Errorf("dialling without a secret gave %v", err)
+	}
 	for _, options := range []Options{{Secret: "short"}, {Heartbeat: Heartbeat{Interval: time.Hour}}} {
 		if _, err := Listen("", options); err == nil {
 			t.Errorf("accepted %+v", options)

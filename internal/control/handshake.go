@@ -129,7 +129,10 @@ func dial(ctx context.Context, addr, secret string, purpose byte) (net.Conn, err
 	defer cancel()
 	dialer := net.Dialer{Control: func(_, resolved string, _ syscall.RawConn) error {
 		target, _ := netip.ParseAddrPort(resolved) // What does not parse is not loopback.
-		return checkAddress(target.Addr(), secret)
+		if err := checkAddress(target.Addr(), secret); err != nil {
+			return fmt.Errorf("%w: %w", ErrSecret, err)
+		}
+		return nil
 	}}
 	raw, err := dialer.DialContext(ctx, "tcp", addr)
 	if err != nil {
