@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 )
 
 // mutantSeeds bounds the search for one planted fault.
@@ -59,8 +60,9 @@ var mutants = []mutant{
 		"	n.copies.Push(job)\n", "	n.copies.Push(job)\n	if PLANTED { c.writeValue(n.link, from+job.length-8, 8, 0xBAD, false) }\n", chainDamage},
 	{"chained copy not synced", "Failures", "fcp/chains.go",
 		"n.copies.Pop(); l.Sync {", "n.copies.Pop(); l.Sync && !PLANTED {", chainDamage},
+	// To commit while the claim still waits would only corrupt the worker, so this locks the next object instead.
 	{"blind write with no lock", "Healthy", "fcp/blind.go",
-		"t.claims[0].state != holding ||", "t.claims[0].state != holding && !PLANTED ||", damage + "|lock word|panic"},
+		"	t.Lock(a)\n", "	if PLANTED { t.Lock(a ^ layout.Granule) } else { t.Lock(a) }\n", damage},
 	{"blind write read with no lock", "Healthy", "internal/store/lookup.go",
 		"locked := ts.blind ||", "locked := ts.blind && !PLANTED ||", anomaly},
 	{"blind entry judged with no rivals", "Failures", "recovery/verdict.go",
@@ -121,6 +123,9 @@ func TestPlantedFaultsAreFound(t *testing.T) {
 		t.Run(m.name, func(t *testing.T) {
 			t.Parallel()
 			run := exec.CommandContext(t.Context(), binary, "-test.failfast", "-test.run", "^Test"+m.suite+"$", "-seeds", fmt.Sprint(mutantSeeds))
+			if deadline, ok := t.Deadline(); ok { // A mutant that spins must not outlive this test.
+				run.Args = append(run.Args, "-test.timeout", (time.Until(deadline) * 9 / 10).String())
+			}
 			run.Env = append(os.Environ(), "MUTANT="+m.name)
 			output, err := run.CombinedOutput()
 			report := regexp.MustCompile(`seed (\d+): .*(` + m.finding + `).*`).FindStringSubmatch(string(output))
