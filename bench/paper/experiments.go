@@ -156,12 +156,13 @@ var experiments = []experiment{
 	},
 	{
 		name: "offload", title: "Offloaded release",
-		note: "64 clients write 4 of 100,000 records, chosen uniformly. The paper loads the link with background traffic; here there is none.",
+		note: "64 clients write 4 of 100,000 records, chosen uniformly. The paper loads the link with background traffic; here there is none. " +
+			"Values of 64 bytes are too small for a chain, so the verdicts are on the largest. An emulated chain is run by the processor.",
 		axis: "Bytes a value", steps: sweep(func(n int) step { return micro(4, 100, 0, n, 0) }, 64, 256, 512, 1024),
 		systems: []system{hdtx, chained}, plots: []metric{bytesMoved, throughput},
 		claims: []claim{
-			{metric: bytesMoved, of: chained, against: hdtx, ratio: less(19.1)},
-			{metric: throughput, of: chained, against: hdtx, ratio: 1.185},
+			{metric: bytesMoved, of: chained, against: hdtx, at: "1024", ratio: less(19.1)},
+			{metric: throughput, of: chained, against: hdtx, at: "1024", ratio: 1.185},
 		},
 	},
 	{

@@ -147,6 +147,18 @@ func TestAGainIsDoubtedWhenOnlyTheBaselineIsHeldBack(t *testing.T) {
 	wantText(t, o.html, true, "FORD ran 3.0 times as fast")
 }
 
+func TestChainsAreNotJudgedOnValuesTooSmallForThem(t *testing.T) {
+	o := reproduce(t.Context(), t, func(p point.Point) (*bench.Report, error) {
+		if flagOf(p, "--release") == "emulated" && flagOf(p, "--value-size") != "64" {
+			return model(p, 4, math.Inf(1)), nil
+		}
+		return model(p, 2, math.Inf(1)), nil
+	}, "offload")
+	if rate := o.Comparisons[1]; rate.Here != "0.50×" {
+		t.Errorf("%+v", rate)
+	}
+}
+
 func TestTheCrossoverIsWhereTheLeadEnds(t *testing.T) {
 	o := reproduce(t.Context(), t, func(p point.Point) (*bench.Report, error) {
 		zipf, _ := strconv.ParseFloat(flagOf(p, "--zipf"), 64)
