@@ -1,6 +1,7 @@
 package main
 
 import (
+	"net"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -23,6 +24,18 @@ func TestServeExitsWhenItsStorageFails(t *testing.T) {
 	serve.wait(exitFailure)
 	if _, message, _ := strings.Cut(serve.errors(), "\nhdtx: "); !strings.Contains(message, syscall.EFBIG.Error()) {
 		t.Errorf("the cause is not named:\n%s", serve.errors())
+	}
+}
+
+// The units restart after any exit code but that of a bad setting.
+func TestBusyMetricsPortIsNotABadSetting(t *testing.T) {
+	busy, err := net.Listen("tcp", "127.0.0.1:0")
+	noError(t, err)
+	defer busy.Close()
+	for _, command := range []string{"memnode", "serve"} {
+		args := []string{command, "--durability=memory", "--listen=127.0.0.1:0", "--metrics-listen"}
+		expectRun(t, exitFailure, "--metrics-listen", append(args, busy.Addr().String())...)
+		expectRun(t, exitUsage, "--metrics-listen", append(args, "127.0.0.1")...)
 	}
 }
 

@@ -2,6 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"os"
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
@@ -39,7 +42,10 @@ func (m *monitor) listen(etcd *etcdFlags, log *zap.Logger) (err error) {
 	if m.config.Token, err = readSecret("metrics-token-file", m.tokenFile); err != nil {
 		return err
 	}
-	if m.server, err = metrics.Listen(m.config); err != nil {
+	var bind *os.SyscallError // The address may be free, or be there, after a restart.
+	if m.server, err = metrics.Listen(m.config); errors.As(err, &bind) {
+		return fmt.Errorf("--metrics-listen: %w", err)
+	} else if err != nil {
 		return usageErrorf("--metrics-listen: %w", err)
 	}
 	if etcd.given() {
