@@ -134,7 +134,7 @@ func (c *operated) testWrongSecret(t *testing.T) {
 		for range 15 { // It depends on which node refuses first whether a stranger could vote one out.
 			expectRun(t, exitFailure, "secret does not match", "check", c.flags[0], secret, c.patience)
 		}
-		if out := expectRun(t, exitUnavailable, "secret does not match", "status", c.flags[0], secret); !strings.Contains(out, "0 B of") {
+		if out := expectRun(t, exitUnavailable, "secret does not match", "status", c.flags[0], secret); !strings.Contains(out, "an unknown part of") {
 			t.Errorf("memory was read without the secret:\n%s", out)
 		}
 	}

@@ -134,7 +134,11 @@ func statusText(s *doctor.Status) string {
 	fmt.Fprintf(t, "Epoch\t%d, %s; fabric %s, durability %s, replicas %d\n", s.Epoch, phase, s.Fabric, s.Durability, s.Replicas)
 	fmt.Fprintf(t, "Partitions\t%d of %s: %d unavailable, %d degraded, %d building\n",
 		len(s.Placement), humanize.IBytes(s.PartitionBytes), s.Unavailable, s.Degraded, s.Building)
-	fmt.Fprintf(t, "Memory\t%s of %s touched\n", humanize.IBytes(s.TouchedBytes), humanize.IBytes(s.PoolBytes))
+	touched := humanize.IBytes(s.TouchedBytes)
+	if s.OutOfReach() {
+		touched = "an unknown part"
+	}
+	fmt.Fprintf(t, "Memory\t%s of %s touched\n", touched, humanize.IBytes(s.PoolBytes))
 	if s.Undecided > 0 {
 		fmt.Fprintf(t, "Undecided\t%d commits await a memory node\n", s.Undecided)
 	}

@@ -3,10 +3,12 @@ package main
 import (
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/hdtx/hdtx/internal/cluster/etcdtest"
 	"github.com/hdtx/hdtx/internal/control"
+	"github.com/hdtx/hdtx/internal/doctor"
 )
 
 func TestACloneIsRefusedAndARolledBackEtcdIsShown(t *testing.T) {
@@ -23,4 +25,13 @@ func TestACloneIsRefusedAndARolledBackEtcdIsShown(t *testing.T) {
 	noError(t, err)
 	noError(t, node.Close())
 	expectRun(t, exitUnavailable, "it has seen epoch 7, but etcd is at epoch 0", "status", etcd)
+}
+
+func TestStatusDoesNotShowUnreadMemoryAsEmpty(t *testing.T) {
+	for state, want := range map[string]string{"up": "0 B of 1.0 GiB touched", "unreachable": "an unknown part of 1.0 GiB touched"} {
+		text := statusText(&doctor.Status{PoolBytes: 1 << 30, MemoryNodes: []doctor.MemoryNode{{State: state}}})
+		if !strings.Contains(text, want) {
+			t.Errorf("want %q in\n%s", want, text)
+		}
+	}
 }
