@@ -129,14 +129,23 @@ func (s *spec) runCompute(ctx context.Context) error {
 }
 
 func (s *spec) runServe(ctx context.Context) error {
-	server := must(resp.Listen(resp.Config{Address: "127.0.0.1:0", Logger: s.Store.Logger}))
-	defer server.Close()
 	db, err := s.open(ctx)
 	if err != nil {
 		return err
 	}
-	err = server.Serve(ctx, db, func() { fmt.Println(newsAddr, server.Addr()) })
-	return errors.Join(err, db.Close())
+	for {
+		server, ready := must(resp.Listen(resp.Config{Address: "127.0.0.1:0", Logger: s.Store.Logger})), false
+		err := server.Serve(ctx, db, func() {
+			ready = true
+			fmt.Println(newsAddr, server.Addr())
+		})
+		server.Close()
+		if ready || !errors.Is(err, compute.ErrUnavailable) && !errors.Is(err, compute.ErrUnknownOutcome) {
+			return errors.Join(err, db.Close())
+		}
+		s.Store.Logger.Warn("cannot start yet", zap.Error(err))
+		time.Sleep(100 * time.Millisecond)
+	}
 }
 
 func check(err error) {
