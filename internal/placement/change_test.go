@@ -231,3 +231,32 @@ func TestDrainingNodeTakesCopiesThatNoOtherCan(t *testing.T) {
 		t.Errorf("after the third returned: %v, %+v", c.Copies(), c.Health())
 	}
 }
+
+// Every epoch change pauses the callers, so a pool with no spare frame must not be rebuilt copy by copy.
+func TestAFullPoolIsRebuiltInBatches(t *testing.T) {
+	for seed := range uint64(20) {
+		r := rand.New(rand.NewPCG(seed, 2))
+		nodes := nodesOf(64, 64, 64, 64)
+		c := settle(t, settle(t, form(t, nodes[:3], 2), nodes), nodes, "n3")
+		nodes = nodes[:3]
+		r.Shuffle(len(c.Partitions), func(i, j int) { c.Partitions[i], c.Partitions[j] = c.Partitions[j], c.Partitions[i] })
+		r.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
+		back := c.Next(Change{Up: nodes[:1]}).Next(Change{Up: nodes[:2]}).Next(Change{Up: nodes})
+		whole := settle(t, back, nodes)
+		if health, epochs := whole.Health(), whole.Epoch-back.Epoch; health != (Health{}) || epochs > 6 {
+			t.Errorf("seed %d: %+v after %d epochs", seed, health, epochs)
+		}
+	}
+}
+
+func TestDrainingBeforeAddingKeepsRoomToRebuild(t *testing.T) {
+	nodes := nodesOf(64, 64, 64, 64)
+	drainedFirst := settle(t, settle(t, form(t, nodes[:3], 2), nodes[:3], "n0"), nodes[1:])
+	addedFirst := settle(t, settle(t, form(t, nodes[:3], 2), nodes), nodes, "n0")
+	if health := settle(t, drainedFirst, nodes[2:]).Health(); health != (Health{}) {
+		t.Errorf("drained first, after a loss: %+v", health)
+	}
+	if health := settle(t, addedFirst, nodes[2:]).Health(); health != (Health{Degraded: 64}) {
+		t.Errorf("added first, after a loss: %+v", health)
+	}
+}

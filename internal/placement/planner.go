@@ -44,7 +44,8 @@ func newPlanner(c *Config, draining uint64, anchored map[int]bool) *planner {
 
 // rearrange takes the most urgent steps: missing copies, then draining, then growth and balance.
 func (p *planner) rearrange() {
-	stuck, whole := -1, true
+	var stuck []int
+	whole := true
 	for current := 1; current <= p.Replicas; current++ {
 		for index, partition := range p.Partitions {
 			if len(partition.Copies) != current || !p.movable(index) {
@@ -66,7 +67,7 @@ func (p *planner) rearrange() {
 			if to >= 0 {
 				p.build(index, from, to)
 			} else {
-				stuck = index
+				stuck = append(stuck, index)
 			}
 		}
 	}
@@ -74,8 +75,12 @@ func (p *planner) rearrange() {
 	case whole && p.Health().Unavailable == 0:
 		p.grow()
 		p.balance()
-	case stuck >= 0 && p.Health().Building == 0:
-		p.makeRoom(stuck)
+	case p.Health().Building == 0:
+		for _, index := range slices.Backward(stuck) {
+			if p.budget == 0 || !p.makeRoom(index) {
+				break
+			}
+		}
 	}
 }
 
@@ -136,9 +141,9 @@ func (p *planner) build(index, from, to int) {
 	p.Partitions[index].Copies = append(copies, building)
 }
 
-// makeRoom helps when every node with a free frame already holds the stuck
-// partition: it moves other partitions to those nodes, from nodes that do not.
-func (p *planner) makeRoom(stuck int) {
+// makeRoom helps when every node with a free frame already holds the stuck partition: it moves
+// another partition to one of those nodes, from a node that does not. It reports whether it could.
+func (p *planner) makeRoom(stuck int) bool {
 	for index, partition := range p.Partitions {
 		if len(partition.Copies) < p.Replicas || !p.movable(index) {
 			continue
@@ -146,9 +151,10 @@ func (p *planner) makeRoom(stuck int) {
 		at := slices.IndexFunc(partition.Copies, func(of Copy) bool { return p.frames[of.Node] > 0 && !p.holds(of.Node, stuck) })
 		if to := p.destination(index); at >= 0 && to >= 0 {
 			p.build(index, partition.Copies[at].Node, to)
-			return
+			return true
 		}
 	}
+	return false
 }
 
 // grow adds partitions on nodes that are below their share, interleaving the nodes.
