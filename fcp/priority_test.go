@@ -7,7 +7,16 @@ import (
 	"testing"
 
 	"github.com/hdtx/hdtx/compute"
+	"github.com/hdtx/hdtx/fcp"
 )
+
+func TestTheThirdFailureGivesPriority(t *testing.T) {
+	for failures, want := range []bool{false, false, false, true, true} {
+		if got := new(fcp.Standard).Begin(nil, fcp.Attempt{Failures: failures}).Priority; got != want {
+			t.Errorf("after %d failures, priority is %t", failures, got)
+		}
+	}
+}
 
 // A normal transaction holds a cold key, and is last in a long queue for a hot one.
 func TestPriorityDoesNotWaitForAHoldersQueue(t *testing.T) {
