@@ -166,13 +166,7 @@ func (f OSFile) NextData(offset int64) (start, end int64, err error) {
 }
 
 // Sync implements File with fdatasync.
-func (f OSFile) Sync() error {
-	for {
-		if err := unix.Fdatasync(int(f.Fd())); !errors.Is(err, unix.EINTR) {
-			return f.wrap("sync", err)
-		}
-	}
-}
+func (f OSFile) Sync() error { return f.syncBy(unix.Syscall) }
 
 func (f OSFile) wrap(op string, err error) error {
 	if err == nil {

@@ -82,6 +82,7 @@ type logFile struct {
 	segment int64
 	// allocated is how far the file has no hole. A sync of those pages writes no metadata.
 	allocated int64
+	syncer
 }
 
 func (d *Dir) openLog(name string) (*logFile, error) {
@@ -134,7 +135,7 @@ func (l *logFile) write(group []byte, offset int64) error {
 			return err
 		}
 	}
-	return l.Sync()
+	return l.sync(l.File)
 }
 
 // extent is where a generation's whole groups lie.
