@@ -47,6 +47,7 @@ func (s *site) openEmbedded(ctx context.Context, o *Options) error {
 		if err != nil {
 			return err
 		}
+		node.UseHugePages()
 		s.embedded, s.closers = append(s.embedded, node), append(s.closers, node.Close)
 		nodes[addr] = node
 		registrations = append(registrations, cluster.Registration{Addr: addr, Info: node.Info()})

@@ -14,8 +14,9 @@ import (
 )
 
 // The kernel unmaps a killed process's pages, one by one, before it closes its sockets, so compute nodes would
-// hear of the death later the more data there is. Huge pages cut that work 512 times. Shared memory does not
-// get them by default, and asking for them up front would fill a sparse region, so full spans are merged instead.
+// hear of the death later the more data there is. Huge pages cut that work 512 times, and spare the software NIC
+// misses of the TLB. Shared memory does not get them by default, and asking for them up front would fill a sparse region,
+// so full spans are merged instead.
 const (
 	hugePage = 2 << 20
 	// denseBytes of a span must be in use. Merging allocates the rest.
@@ -45,13 +46,13 @@ type merger struct {
 	blocks int64 // the file's, at the last pass
 }
 
-// startMerging merges the pool in the background, until stop returns.
-func (n *Node) startMerging() (stop func()) {
+// UseHugePages merges the pool in the background, until Close. It is for the software NIC: a real one holds the pages.
+func (n *Node) UseHugePages() {
 	m := &merger{mapping: n.storage.mapping, from: int64(n.storage.geometry.Pool()), merged: map[int64]bool{}}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { m.run(ctx, n.logger) })
-	return func() {
+	n.stopMerging = func() {
 		cancel()
 		running.Wait()
 	}
@@ -68,7 +69,7 @@ func (m *merger) run(ctx context.Context, log *zap.Logger) {
 			return
 		}
 		if err := m.pass(ctx); err != nil && ctx.Err() == nil {
-			log.Info("no huge pages: with much data, the death of this node is noticed later", zap.Error(err))
+			log.Info("no huge pages: with much data, this node is slower and its death is noticed later", zap.Error(err))
 			return
 		}
 	}

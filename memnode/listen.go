@@ -31,8 +31,6 @@ type port struct {
 	dataAddr string
 	control  *control.Listener
 	verbs    *verbs.Listener // nil on tcp
-
-	stopMerging func() // nil on verbs, where the NIC holds the pages
 }
 
 // Listen serves the control channel and a fabric in the background, until Close.
@@ -60,7 +58,7 @@ func (n *Node) Listen(o ListenOptions) error {
 	service := control.Service{Connect: n.Connect}
 	if p.fabric == "tcp" {
 		p.dataAddr, service.ServeData = p.control.Addr(), n.serveTCP
-		p.stopMerging = n.startMerging()
+		n.UseHugePages()
 	} else if err := n.listenVerbs(p); err != nil {
 		return errors.Join(err, p.control.Close())
 	}
@@ -104,8 +102,6 @@ func (p *port) close() error {
 	err := p.control.Close()
 	if p.verbs != nil {
 		err = errors.Join(err, p.verbs.Close())
-	} else {
-		p.stopMerging()
 	}
 	return err
 }

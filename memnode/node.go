@@ -27,8 +27,9 @@ type Node struct {
 	manual  bool
 	done    chan struct{}
 
-	closing  sync.Once
-	closeErr error
+	closing     sync.Once
+	closeErr    error
+	stopMerging func() // nil unless it uses huge pages
 
 	// changing is held through each control request, revocation and sync included. It is taken before mu.
 	changing sync.Mutex
@@ -231,6 +232,9 @@ func (n *Node) shutDown(clean bool) error {
 		n.revokeAll() // It also waits for a request or a Listen that is under way.
 		if n.port != nil {
 			n.closeErr = n.port.close()
+		}
+		if n.stopMerging != nil {
+			n.stopMerging()
 		}
 		fatal := n.Err()
 		n.closeErr = errors.Join(fatal, n.closeErr, n.storage.close(clean && fatal == nil))
