@@ -192,6 +192,9 @@ func (c *call) nextStep() engine.Step {
 }
 
 func (db *DB) transact(ctx context.Context, fn func(*Tx) error, readOnly bool, options []TxOption) error {
+	if db.pool.closing.Load() { // A worker stops only once its inbox is empty.
+		return db.pool.explain(ErrClosed)
+	}
 	c, _ := db.pool.calls.Get().(*call)
 	if c == nil {
 		c = new(call)
@@ -205,7 +208,7 @@ func (db *DB) transact(ctx context.Context, fn func(*Tx) error, readOnly bool, o
 	c.worker.callers.Add(1)
 	defer c.worker.callers.Add(-1)
 	step := engine.Start
-	if c.early = ctx.Err() == nil && !db.pool.closing.Load() && c.StartEarly(); !c.early {
+	if c.early = ctx.Err() == nil && c.StartEarly(); !c.early {
 		step = c.handBack(message{call: c, kind: submit})
 	}
 	for step == engine.Start {

@@ -249,3 +249,25 @@ func TestJobsOutliveEpochChanges(t *testing.T) {
 	m.left.Store(0)
 	m.audit(db)
 }
+
+func TestCloseDoesNotWaitForCallersWhoKeepTrying(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	db := throwAway(t)
+	var callers sync.WaitGroup
+	var closed atomic.Bool
+	for range 200 {
+		callers.Go(func() {
+			for !closed.Load() {
+				_ = db.View(background, (*compute.Tx).Err)
+				runtime.Gosched()
+			}
+		})
+	}
+	defer callers.Wait()
+	defer closed.Store(true)
+	go func() {
+		_ = db.Close()
+		closed.Store(true)
+	}()
+	waitUntil(t, "Close returns", closed.Load)
+}
