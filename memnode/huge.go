@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/hdtx/hdtx/internal/hardware"
 	"github.com/hdtx/hdtx/internal/journal"
 )
 
@@ -18,7 +19,7 @@ import (
 // misses of the TLB. Shared memory does not get them by default, and asking for them up front would fill a sparse region,
 // so full spans are merged instead.
 const (
-	hugePage = 2 << 20
+	hugePage = hardware.HugePage
 	// denseBytes of a span must be in use. Merging allocates the rest.
 	denseBytes    = hugePage * 7 / 8
 	mergeInterval = 250 * time.Millisecond
