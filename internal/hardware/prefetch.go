@@ -8,3 +8,8 @@ import "unsafe"
 //
 //go:noescape
 func Prefetch(p unsafe.Pointer)
+
+// PrefetchEach is Prefetch for each of the offsets from base. They need not be in bounds.
+//
+//go:noescape
+func PrefetchEach(base unsafe.Pointer, offsets []uint64)

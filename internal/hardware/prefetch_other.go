@@ -6,3 +6,6 @@ import "unsafe"
 
 // Prefetch does nothing on this architecture.
 func Prefetch(unsafe.Pointer) {}
+
+// PrefetchEach does nothing on this architecture.
+func PrefetchEach(unsafe.Pointer, []uint64) {}

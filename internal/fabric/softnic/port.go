@@ -1,6 +1,7 @@
 package softnic
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"runtime"
@@ -20,9 +21,9 @@ var ErrRevoked = fmt.Errorf("%w: the node revoked it", fabric.ErrBroken)
 const storesInOrder = runtime.GOARCH == "amd64"
 
 const (
-	lineSize      = 64
-	prefetchAhead = 12
-	prefetchBytes = 4 * lineSize
+	lineSize = 64
+	// stride is how many requests run between two looks ahead.
+	stride = 16
 )
 
 // linePair keeps what follows it off its neighbour's cache line and the one prefetched with it.
@@ -30,13 +31,14 @@ type linePair [128]byte
 
 // Port is the node's side of one connection. Its methods are safe from any goroutine.
 type Port struct {
-	_       linePair
-	running sync.Mutex // held while requests land; only revocation contends for it
-	barrier atomic.Uint32
-	region  []byte
-	session fabric.Session
-	answer  func(error)
-	notify  func()
+	_        linePair
+	running  sync.Mutex // held while requests land; only revocation contends for it
+	barrier  atomic.Uint32
+	unfenced bool // the latest request was a Write
+	region   []byte
+	session  fabric.Session
+	answer   func(error)
+	notify   func()
 
 	received atomic.Uint64
 	answered atomic.Uint64
@@ -74,43 +76,90 @@ func (p *Port) Region() []byte { return p.region }
 func (p *Port) Run(batch []fabric.Request, buffers Buffers) bool {
 	p.running.Lock()
 	defer p.running.Unlock() // Also the fence after the last Write.
-	unfenced := false
-	for i := range min(prefetchAhead, len(batch)) {
-		p.prefetch(&batch[i])
-	}
-	for i := range batch {
-		if i+prefetchAhead < len(batch) {
-			p.prefetch(&batch[i+prefetchAhead])
+	for prefetched := 0; len(batch) > 0; {
+		if ahead := min(len(batch), 2*stride); prefetched < ahead {
+			p.prefetch(batch[prefetched:ahead])
+			prefetched = ahead
 		}
 		if p.failure.Load() != nil {
 			return false
 		}
-		r := &batch[i]
-		local := buffers.Local(r)
-		if local == nil || !InBounds(p.region, r) {
-			p.fail(Refusal(r))
-			return false
+		done := p.runWords(batch[:min(len(batch), stride)], buffers)
+		if done == 0 {
+			if done = 1; !p.runAny(&batch[0], buffers) {
+				return false
+			}
 		}
-		if !storesInOrder || unfenced && (r.Op == fabric.Read || r.Op == fabric.Send) {
-			p.fence()
-		}
-		unfenced = r.Op == fabric.Write
-		if r.Op == fabric.Send {
-			p.received.Add(1)
-			p.session.Receive(local, p.answer)
-		} else {
-			Execute(p.region, r, local)
-		}
+		batch, prefetched = batch[done:], prefetched-done
 	}
 	return true
 }
 
-// prefetch overlaps a request's cache misses with those of the requests before it.
-func (p *Port) prefetch(r *fabric.Request) {
-	end := min(r.Remote+min(uint64(r.Length), prefetchBytes), uint64(len(p.region)))
-	for at := r.Remote &^ (lineSize - 1); at < end; at += lineSize {
-		hardware.Prefetch(unsafe.Pointer(&p.region[at]))
+// runAny runs one request, or refuses it.
+func (p *Port) runAny(r *fabric.Request, buffers Buffers) bool {
+	local := buffers.Local(r)
+	if local == nil || !InBounds(p.region, r) {
+		p.fail(Refusal(r))
+		return false
 	}
+	if p.order(r.Op); r.Op == fabric.Send {
+		p.received.Add(1)
+		p.session.Receive(local, p.answer)
+	} else {
+		Execute(p.region, r, local)
+	}
+	return true
+}
+
+// runWords runs requests until one is not a legal Read, Write or FetchAdd of whole words, and returns how many.
+// Nearly all are, and a loop that calls nothing takes a third of the time.
+//
+//go:norace
+//go:nocheckptr
+func (p *Port) runWords(batch []fabric.Request, buffers Buffers) int {
+	for i := range batch {
+		r := &batch[i]
+		n, size := uint64(r.Length), uint64(len(p.region))
+		if (r.Remote|n|uint64(r.Local))%wordSize != 0 || n-1 >= fabric.MaxTransfer || r.Remote > size || n > size-r.Remote ||
+			uint(r.Buffer) >= uint(len(buffers)) || uint64(r.Local)+n > uint64(len(buffers[r.Buffer])) {
+			return i
+		}
+		to := unsafe.Add(unsafe.Pointer(unsafe.SliceData(p.region)), r.Remote)
+		from := unsafe.Add(unsafe.Pointer(unsafe.SliceData(buffers[r.Buffer])), r.Local)
+		switch {
+		case r.Op == fabric.Write:
+			p.order(fabric.Write)
+		case r.Op == fabric.Read:
+			p.order(fabric.Read)
+			to, from = from, to
+		case r.Op == fabric.FetchAdd && n == wordSize:
+			p.order(fabric.FetchAdd)
+			binary.LittleEndian.PutUint64((*[wordSize]byte)(from)[:], atomic.AddUint64((*uint64)(to), r.Operand)-r.Operand)
+			continue
+		default:
+			return i
+		}
+		moveWords(to, from, uintptr(n))
+	}
+	return len(batch)
+}
+
+// order puts a fence before a request, unless the processor keeps it behind the one before anyway.
+func (p *Port) order(op fabric.Op) {
+	if !storesInOrder || p.unfenced && (op == fabric.Read || op == fabric.Send) {
+		p.fence()
+	}
+	p.unfenced = op == fabric.Write
+}
+
+// prefetch overlaps the cache misses of at most 2*stride requests with each other, and with the requests before them.
+func (p *Port) prefetch(batch []fabric.Request) {
+	var ends [2 * stride][2]uint64
+	for i := range batch {
+		r := &batch[i]
+		ends[i] = [2]uint64{r.Remote, r.Remote + uint64(min(r.Length-1, lineSize))}
+	}
+	hardware.PrefetchEach(unsafe.Pointer(unsafe.SliceData(p.region)), unsafe.Slice(&ends[0][0], 2*len(batch)))
 }
 
 // fence orders every earlier access before every later one: a release, then an acquire.

@@ -89,17 +89,27 @@ func move(dst, src []byte, offset uint64) {
 	for head := min(n, int(-offset%wordSize)); i < head; i++ {
 		*(*byte)(unsafe.Add(d, i)) = *(*byte)(unsafe.Add(s, i))
 	}
-	for ; i+4*wordSize <= n; i += 4 * wordSize {
-		to, from := (*[4]uint64)(unsafe.Add(d, i)), (*[4]uint64)(unsafe.Add(s, i))
-		to[0] = from[0]
-		to[1] = from[1]
-		to[2] = from[2]
-		to[3] = from[3]
-	}
-	for ; i+wordSize <= n; i += wordSize {
-		*(*uint64)(unsafe.Add(d, i)) = *(*uint64)(unsafe.Add(s, i))
+	if whole := (n - i) &^ (wordSize - 1); whole > 0 {
+		moveWords(unsafe.Add(d, i), unsafe.Add(s, i), uintptr(whole))
+		i += whole
 	}
 	for ; i < n; i++ {
 		*(*byte)(unsafe.Add(d, i)) = *(*byte)(unsafe.Add(s, i))
+	}
+}
+
+// moveWords is move for at least one whole word.
+//
+//go:norace
+//go:nocheckptr
+func moveWords(to, from unsafe.Pointer, size uintptr) {
+	i := size & wordSize
+	if i != 0 {
+		*(*uint64)(to) = *(*uint64)(from)
+	}
+	for ; i < size; i += 2 * wordSize {
+		d, s := (*[2]uint64)(unsafe.Add(to, i)), (*[2]uint64)(unsafe.Add(from, i))
+		d[0] = s[0]
+		d[1] = s[1]
 	}
 }
