@@ -88,14 +88,6 @@ func (db *DB) Submit(ctx context.Context, job *Job) {
 	}
 }
 
-// move passes a job to the worker of another shard, which also gets it when it is submitted again.
-func (c *call) move() {
-	if c.worker = c.db.pool.workers[c.Shard]; !c.worker.post(message{call: c, kind: submit}) {
-		c.Call = engine.Call{Owner: c, Home: c.Home}
-		go c.endJob()(c.db.pool.explain(ErrClosed))
-	}
-}
-
 // endJob gives the job back to its owner, and returns what to tell the outcome to.
 func (c *call) endJob() (done func(error)) {
 	job := c.job

@@ -14,6 +14,7 @@ type messageKind uint8
 
 const (
 	submit messageKind = iota
+	moved
 	fetch
 	outcome
 	command
@@ -44,19 +45,45 @@ type inbox struct {
 
 // post reports whether the worker will see m. It will not once it has stopped.
 func (b *inbox) post(m message) bool {
-	b.mu.Lock()
-	if b.closed {
-		b.mu.Unlock()
+	if !b.open() {
 		return false
 	}
 	slot := scratch.Extend(&b.messages)
-	if slot.kind, slot.early, slot.call, slot.err, slot.do = m.kind, m.early, m.call, m.err, m.do; len(b.messages) == 1 {
+	if slot.kind, slot.early, slot.call, slot.err, slot.do = m.kind, m.early, m.call, m.err, m.do; m.call != nil {
+		m.call.wokeWorker = b.asleep
+	}
+	b.ring()
+	return true
+}
+
+// postJobs is post for jobs that come from another worker.
+func (b *inbox) postJobs(calls []*call) bool {
+	if !b.open() {
+		return false
+	}
+	for _, c := range calls {
+		*scratch.Extend(&b.messages) = message{kind: moved, call: c}
+	}
+	b.ring()
+	return true
+}
+
+// open locks the inbox, unless it is closed.
+func (b *inbox) open() bool {
+	if b.mu.Lock(); !b.closed {
+		return true
+	}
+	b.mu.Unlock()
+	return false
+}
+
+// ring unlocks an inbox that has messages, and wakes the worker.
+func (b *inbox) ring() {
+	if !b.filled.Load() {
 		b.filled.Store(true)
 	}
 	asleep, endpoint := b.asleep, b.endpoint
-	if b.asleep = false; m.call != nil {
-		m.call.wokeWorker = asleep
-	}
+	b.asleep = false
 	b.mu.Unlock()
 	if asleep && endpoint != nil {
 		endpoint.Wake()
@@ -66,7 +93,6 @@ func (b *inbox) post(m message) bool {
 		default:
 		}
 	}
-	return true
 }
 
 // take returns the messages, and keeps spare for the next ones.

@@ -53,6 +53,7 @@ func newPool(s settings) *pool {
 	}
 	p := &pool{workers: make([]*worker, s.workers), protocol: s.protocol}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
+	shards := engine.NewShards(s.workers)
 	for i := range p.workers {
 		barrier := func(done func(error)) {
 			go func() {
@@ -62,7 +63,7 @@ func newPool(s settings) *pool {
 		}
 		p.workers[i] = newWorker(engine.Options{
 			CacheBytes: s.cacheBytes / int64(s.workers), NoScheduler: s.noScheduler, Hooks: store.Hooks{Barrier: barrier},
-			Shard: i, Shards: s.workers,
+			Shard: i, Shards: shards,
 		})
 		p.workers[i].log = cmp.Or(s.log, zap.NewNop())
 		go p.workers[i].supervise()

@@ -9,6 +9,7 @@ import (
 
 	"github.com/hdtx/hdtx/internal/engine"
 	"github.com/hdtx/hdtx/internal/fabric"
+	"github.com/hdtx/hdtx/internal/hardware"
 	"github.com/hdtx/hdtx/internal/scratch"
 )
 
@@ -47,6 +48,7 @@ type worker struct {
 	repairs      uint64 // that have been logged
 	taken        []message
 	backlog      scratch.Queue[*call]
+	leaving      []*call // for other shards
 	spareRunners []*runner
 	wokeCaller   bool
 	// servesCallers is set if the latest turn went to a caller of Update or View, who is likely to be back soon.
@@ -54,6 +56,7 @@ type worker struct {
 	stopping      bool
 	now           time.Duration
 	activeAt      time.Duration // when it last had work
+	movedAt       time.Duration // when a job last came from another shard or left for one, so that more are likely
 	shrunkAt      time.Duration // activeAt, when it last did
 	shrinkAt      time.Duration // when it next does, however busy
 	alone         bool          // there is no other processor for the goroutines that it wakes
@@ -78,6 +81,9 @@ func (w *worker) drive(r *runner) {
 				return
 			}
 			w.flushIfFull()
+		}
+		if len(w.leaving) > 0 {
+			w.sendLeaving()
 		}
 		if w.wokeCaller { // Let the callers add their requests to this doorbell.
 			w.wokeCaller = false
@@ -133,10 +139,14 @@ func (w *worker) flushIfFull() {
 // give passes a turn to its call, and reports whether r is still the driver.
 func (w *worker) give(r *runner, turn engine.Turn) bool {
 	c := turn.Call.Owner.(*call)
-	switch {
-	case turn.Step == engine.Move:
-		c.move()
+	if turn.Step == engine.Move {
+		w.leaving = append(w.leaving, c)
 		return true
+	}
+	if len(w.leaving) > 0 {
+		w.sendLeaving()
+	}
+	switch {
 	case c.runner != nil:
 		return r.switchTo(c.runner)
 	case c.job == nil || turn.Step == engine.Continue:
@@ -179,6 +189,11 @@ func (w *worker) receive() {
 				continue
 			}
 			w.engine.Submit(&m.call.Call)
+		case moved:
+			hardware.PrefetchAll(m.call)
+			w.backlog.Push(m.call)
+			w.movedAt = w.now
+			continue
 		case fetch:
 			if w.engine.Fetch(&m.call.Call) {
 				m.call.turns <- engine.Continue
@@ -223,7 +238,7 @@ func (w *worker) idle() {
 		w.whenQuiet()
 		w.whenQuiet = nil
 	}
-	if expects := c != nil && c.InFlight() > 0; wait < spinTime || w.now-w.activeAt < spinTime && (expects || !w.alone && w.servesCallers) {
+	if expects := c != nil && c.InFlight() > 0; wait < spinTime || w.now-w.activeAt < spinTime && (expects || !w.alone && (w.servesCallers || w.now-w.movedAt < 2*spinTime)) {
 		if w.alone && w.now-w.activeAt > yieldTime {
 			runtime.Gosched()
 		}

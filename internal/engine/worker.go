@@ -59,7 +59,6 @@ type Call struct {
 	unpooled   bool          // it may share one only with calls that waited for the same run
 	deferrals  uint8         // how often it has been sent to wait for another run
 	moved      bool          // it has come from another shard
-	movedFor   uint64        // the hash of the hot key that brought it, or zero
 	redeclared bool          // keys that its callback asked for have been added to Keys
 	keyBytes   scratch.Arena // of those keys
 }
@@ -104,9 +103,10 @@ type Turn struct {
 type Options struct {
 	CacheBytes  int64
 	NoScheduler bool
-	// Shard is this worker's number among the Shards of its compute node.
-	Shard, Shards int
-	Hooks         store.Hooks
+	// Shard is this worker's number among the Shards of its compute node, which may be nil if it is the only one.
+	Shard  int
+	Shards *Shards
+	Hooks  store.Hooks
 }
 
 // Stats totals a worker's work.
@@ -146,8 +146,8 @@ func New(options Options) *Worker {
 	w := &Worker{Store: store.New(options.CacheBytes, options.Hooks), lease: fcp.Never, paused: true}
 	if !options.NoScheduler {
 		w.intents = new(intents)
-		if options.Shards > 1 {
-			w.router = &router{shard: options.Shard, shards: options.Shards, hasSlack: true}
+		if options.Shards != nil && len(options.Shards.slack) > 1 {
+			w.router = newRouter(options.Shards, options.Shard)
 		}
 	}
 	return w

@@ -23,3 +23,13 @@ func MakeHuge[T any](n int) []T {
 	_ = unix.Madvise(aligned[:len(aligned)&^(HugePage-1)], unix.MADV_HUGEPAGE) // A refusal costs only speed.
 	return unsafe.Slice((*T)(unsafe.Pointer(&aligned[0])), n)
 }
+
+// LineSize is the size of a cache line.
+const LineSize = 64
+
+// PrefetchAll is Prefetch for every line of a value.
+func PrefetchAll[T any](p *T) {
+	for at := uintptr(0); at < unsafe.Sizeof(*p); at += LineSize {
+		Prefetch(unsafe.Add(unsafe.Pointer(p), at))
+	}
+}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/hdtx/hdtx/internal/cluster"
 	"github.com/hdtx/hdtx/internal/control"
+	"github.com/hdtx/hdtx/internal/engine"
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/placement"
 	"github.com/hdtx/hdtx/internal/sim"
@@ -76,8 +77,9 @@ func (w *world) startCompute(workers int) *computeNode {
 		channels: map[*memoryNode]*channel{}, cutUntil: map[*memoryNode]time.Duration{}, clockOffset: pick(w.random, 0, 1000*time.Hour),
 	}
 	w.members = append(w.members, c)
+	shards := engine.NewShards(workers)
 	for shard := range workers {
-		c.workers = append(c.workers, c.startWorker(shard, workers))
+		c.workers = append(c.workers, c.startWorker(shard, shards))
 	}
 	c.shareLease()
 	c.steering = w.spawn(c, c.steer)

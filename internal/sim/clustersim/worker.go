@@ -22,7 +22,7 @@ type worker struct {
 	calls    []*call // posted, and not yet answered
 }
 
-func (c *computeNode) startWorker(shard, shards int) *worker {
+func (c *computeNode) startWorker(shard int, shards *engine.Shards) *worker {
 	k := &worker{c: c}
 	k.engine = engine.New(engine.Options{
 		CacheBytes: cacheBytes, NoScheduler: c.w.shape.noScheduler, Hooks: store.Hooks{Barrier: k.raiseBarrier}, Shard: shard, Shards: shards,
