@@ -147,7 +147,8 @@ func (c *client) Next(job *compute.Job) int {
 }
 
 func (c *client) Run(tx *compute.Tx) error {
-	for _, key := range c.keys {
+	for i := range c.keys {
+		key := &c.keys[i]
 		value, err := tx.Get(key.Table, key.Key)
 		if err == nil && key.Write {
 			copy(c.value, value)

@@ -2,63 +2,59 @@ package micro
 
 import (
 	"math"
+	"math/bits"
 
 	"github.com/hdtx/hdtx/bench"
 )
 
-// zipf draws k from 0 to n-1 with probability proportional to (k+1)^-exponent, by Hörmann and
-// Derflinger's rejection-inversion. Unlike math/rand's, it takes exponents of 1 and below.
+// zipf draws k from 0 to n-1 with probability proportional to (k+1)^-exponent. Unlike math/rand's, it takes
+// exponents of 1 and below. It cuts the ranks into narrow bands, picks a band by Walker's alias method as if all
+// its ranks were as likely as its first, picks a rank in it, and rejects that as often as it is less likely.
 type zipf struct {
 	n        int
 	exponent float64
-	// A uniform point from low to high is mapped through the inverse of area.
-	low, high float64
-	// A point no further than this below its rank is accepted without a test.
-	slack float64
-	// ranks has the rank of each slice of points that all map to one, and otherwise zero. It spares most draws the logarithm.
-	ranks []uint16
+	bands    []band
 }
 
-const sliceShift = 49
+type band struct {
+	first, width uint64
+	// A point of the band's column that is not below keep goes to the band numbered alias.
+	keep  uint64
+	alias int
+}
+
+// bandsPerDoubling is also how many of the first ranks have a band each.
+const bandsPerDoubling = 16
 
 func newZipf(n int, exponent float64) zipf {
 	z := zipf{n: n, exponent: exponent}
-	z.low, z.high = z.area(1.5)-1, z.area(float64(n)+0.5)
-	z.slack = 2 - z.inverse(z.area(2.5)-math.Pow(2, -exponent))
-	z.ranks = make([]uint16, 1<<(64-sliceShift))
-	for i := 0; i < len(z.ranks) && exponent > 0; i++ {
-		first := uint64(i) << sliceShift
-		if rank := z.rankAt(first); rank <= math.MaxUint16 && rank == z.rankAt(first|(1<<sliceShift-1)) {
-			z.ranks[i] = uint16(rank)
+	var weights []float64
+	var total float64
+	for first := uint64(1); first <= uint64(n); {
+		width := min(max(first/bandsPerDoubling, 1), uint64(n)+1-first)
+		weight := float64(width) * math.Pow(float64(first), -exponent)
+		z.bands = append(z.bands, band{first: first, width: width, alias: len(z.bands)})
+		weights, total, first = append(weights, weight), total+weight, first+width
+	}
+	var light, heavy []int
+	classify := func(i int) {
+		if weights[i] < 1 {
+			light = append(light, i)
+		} else {
+			heavy = append(heavy, i)
 		}
 	}
+	for i := range weights {
+		weights[i] *= float64(len(weights)) / total
+		classify(i)
+	}
+	for ; len(light) > 0 && len(heavy) > 0; light = light[1:] {
+		l, h := light[0], heavy[0]
+		z.bands[l].keep, z.bands[l].alias = uint64(math.Ldexp(weights[l], 64)), h
+		weights[h], heavy = weights[h]-(1-weights[l]), heavy[1:]
+		classify(h)
+	}
 	return z
-}
-
-// area is the integral of x^-exponent from 1 to x.
-func (z *zipf) area(x float64) float64 {
-	if z.exponent == 1 {
-		return math.Log(x)
-	}
-	return math.Expm1((1-z.exponent)*math.Log(x)) / (1 - z.exponent)
-}
-
-func (z *zipf) inverse(area float64) float64 {
-	if z.exponent == 1 {
-		return math.Exp(area)
-	}
-	return math.Exp(math.Log1p((1-z.exponent)*area) / (1 - z.exponent))
-}
-
-// rankAt returns the rank that a uniform point maps to, or zero if the point is rejected.
-func (z *zipf) rankAt(point uint64) int {
-	area := z.low + (z.high-z.low)*float64(point>>11)/(1<<53)
-	x := z.inverse(area)
-	rank := min(max(math.Round(x), 1), float64(z.n))
-	if rank-x <= z.slack || area >= z.area(rank+0.5)-math.Pow(rank, -z.exponent) {
-		return int(rank)
-	}
-	return 0
 }
 
 func (z *zipf) draw(r *bench.Rand) int {
@@ -66,13 +62,14 @@ func (z *zipf) draw(r *bench.Rand) int {
 		return r.Below(z.n)
 	}
 	for {
-		point := r.Uint64()
-		rank := int(z.ranks[point>>sliceShift])
-		if rank == 0 {
-			rank = z.rankAt(point)
-		}
-		if rank > 0 {
-			return rank - 1
+		column, point := bits.Mul64(r.Uint64(), uint64(len(z.bands)))
+		_, kept := bits.Sub64(point, z.bands[column].keep, 0) // A branch would be mispredicted.
+		b := &z.bands[column*kept+uint64(z.bands[column].alias)*(1-kept)]
+		offset, _ := bits.Mul64(r.Uint64(), b.width)
+		// The tangent at the band's first rank lies below the curve, and spares nearly all draws the power.
+		first, past, chance := float64(int64(b.first)), float64(int64(offset)), float64(int64(r.Uint64()>>11))/(1<<53)
+		if chance*first < first-z.exponent*past || chance < math.Pow(first/(first+past), z.exponent) {
+			return int(b.first + offset - 1)
 		}
 	}
 }
