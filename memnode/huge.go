@@ -42,14 +42,13 @@ func mapAligned(fd int, size uint64, flags int) (bytes []byte, release func() er
 // merger turns the dense spans of a mapping into huge pages.
 type merger struct {
 	*mapping
-	from   int64
 	merged map[int64]bool
 	blocks int64 // the file's, at the last pass
 }
 
-// UseHugePages merges the pool in the background, until Close. It is for the software NIC: a real one holds the pages.
+// UseHugePages merges the region in the background, until Close. It is for the software NIC: a real one holds the pages.
 func (n *Node) UseHugePages() {
-	m := &merger{mapping: n.storage.mapping, from: int64(n.storage.geometry.Pool()), merged: map[int64]bool{}}
+	m := &merger{mapping: n.storage.mapping, merged: map[int64]bool{}}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { m.run(ctx, n.logger) })
@@ -83,7 +82,7 @@ func (m *merger) pass(ctx context.Context) error {
 	}
 	m.blocks = file.Blocks
 	var span, used int64
-	return journal.EachExtent(m.file, m.from, int64(len(m.bytes))&^(hugePage-1), func(start, end int64) error {
+	return journal.EachExtent(m.file, 0, int64(len(m.bytes))&^(hugePage-1), func(start, end int64) error {
 		for ; start < end && ctx.Err() == nil; start = span + hugePage {
 			if start&^(hugePage-1) != span {
 				span, used = start&^(hugePage-1), 0
