@@ -80,42 +80,35 @@ func Spread(key uint64, n int) uint64 {
 
 // Index numbers distinct keys from zero, in the order in which they are added.
 type Index struct {
-	count int
-	few   [linearKeys]uint64 // while a linear search is quicker
-	keys  []uint64
-	slots []int32 // open addressing, holding number+1
+	count, lastCount int
+	few              [linearKeys]uint64 // while a linear search is quicker
+	keys             []uint64           // beyond those; its length is the room
+	slots            []int32            // open addressing, holding number+1
 }
 
-const linearKeys = 8
+const linearKeys, slotsPerKey = 8, 4
 
 // Add returns the number of a key, and whether that is the next one because the key is new.
 func (x *Index) Add(key uint64) (number int, isNew bool) {
 	n := x.count
-	if uint(n) >= linearKeys {
-		return x.addToMany(key)
-	}
-	for i, k := range x.few[:n] {
-		if k == key {
-			return i, false
+	if uint(n) < linearKeys {
+		for i, k := range x.few[:n] {
+			if k == key {
+				return i, false
+			}
 		}
+		x.few[n], x.count = key, n+1
+		return n, true
 	}
-	x.few[n], x.count = key, n+1
-	return n, true
-}
-
-func (x *Index) addToMany(key uint64) (number int, isNew bool) {
-	if len(x.keys) == 0 {
-		x.keys = append(x.keys, x.few[:]...)
-	}
-	if 3*x.count >= len(x.slots) {
-		x.grow()
+	if n >= len(x.keys) {
+		return x.growAndAdd(key)
 	}
 	slot := x.slot(key)
-	if isNew = *slot == 0; isNew {
-		x.keys, x.count = append(x.keys, key), x.count+1
-		*slot = int32(x.count)
+	if *slot != 0 {
+		return int(*slot) - 1, false
 	}
-	return int(*slot) - 1, isNew
+	x.keys[n], x.count, *slot = key, n+1, int32(n+1)
+	return n, true
 }
 
 // Has reports whether a key has been added.
@@ -126,16 +119,19 @@ func (x *Index) Has(key uint64) bool {
 	return *x.slot(key) != 0
 }
 
-func (x *Index) grow() {
-	size := max(256, 4*len(x.slots))
-	if size > cap(x.slots) {
-		x.slots = make([]int32, size)
+// growAndAdd starts with the room that the last use needed, so that a series of like uses grows once each.
+func (x *Index) growAndAdd(key uint64) (number int, isNew bool) {
+	if len(x.keys) == 0 {
+		x.keys = append(x.keys, x.few[:]...)
 	}
-	x.slots = x.slots[:size]
+	room := 1 << bits.Len(uint(max(2*x.count, x.lastCount)))
+	x.keys = slices.Grow(x.keys, room-len(x.keys))[:room]
+	x.slots = slices.Grow(x.slots[:0], slotsPerKey*room)[:slotsPerKey*room]
 	clear(x.slots)
-	for i, k := range x.keys {
+	for i, k := range x.keys[:x.count] {
 		*x.slot(k) = int32(i + 1)
 	}
+	return x.Add(key)
 }
 
 func (x *Index) slot(key uint64) *int32 {
@@ -148,10 +144,12 @@ func (x *Index) slot(key uint64) *int32 {
 
 // Reset empties the index.
 func (x *Index) Reset() {
-	if x.count = 0; len(x.keys) > 0 {
+	if len(x.keys) > 0 {
+		x.lastCount = min(x.count, keptElements/slotsPerKey-1)
 		Empty(&x.keys)
 		Empty(&x.slots)
 	}
+	x.count = 0
 }
 
 // Queue is a first-in, first-out queue.

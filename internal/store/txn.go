@@ -214,6 +214,16 @@ func (t *Txn) use(table *Table, key []byte) *entry {
 	return e
 }
 
+// usedLast returns the key's entry if use has nothing to do for it, as when a callback writes what it has just read.
+func (t *Txn) usedLast(table *Table, key []byte) *entry {
+	if uint(t.latest) < uint(len(t.entries)) && t.err == nil && !t.stale && len(t.scans) == 0 {
+		if e := &t.entries[t.latest]; e.touched && e.is(table, key) {
+			return e
+		}
+	}
+	return nil
+}
+
 func (t *Txn) useOutOfOrder(table *Table, key []byte) *entry {
 	if int(t.latest) < len(t.entries) && t.entries[t.latest].is(table, key) {
 		return &t.entries[t.latest]
@@ -329,9 +339,11 @@ func (t *Txn) write(table *Table, key, value []byte, deleted bool) error {
 	if len(value) > MaxValueSize {
 		return t.Fail(CheckSizes(key, value))
 	}
-	e := t.use(table, key)
+	e := t.usedLast(table, key)
 	if e == nil {
-		return t.Problem()
+		if e = t.use(table, key); e == nil {
+			return t.Problem()
+		}
 	}
 	if t.undoable {
 		u := scratch.Extend(&t.undo)
