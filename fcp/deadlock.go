@@ -60,7 +60,7 @@ func (c *Coordinator) promote(t *Txn) {
 	for i := range t.claims {
 		if cl := &t.claims[i]; cl.state == waiting {
 			cl.word.leave(t)
-			cl.word.waiters[lock.Priority].Push(waiter{t, int32(i)})
+			cl.word.join(lock.Priority, waiter{t, int32(i)})
 		}
 	}
 	t.queue = lock.Priority

@@ -28,39 +28,40 @@ const (
 )
 
 // word is a worker's whole stake in one lock word: the tickets and the pin that its
-// transactions share, and the local queues of those that want the lock.
+// transactions share, and the local queues of those that want the lock. It fills two cache lines.
 type word struct {
 	wordState
 	next *word // in its chain of the table, or among the spare ones
 	// sole is the only waiter, while the word's first ticket is in flight. It spares the usual case the queues.
 	sole    waiter
 	holder  *Txn
-	waiters [2]scratch.Queue[waiter]
+	waiters *[2]scratch.Queue[waiter]
 }
 
 // wordState is what must be zeroed when a word is used again. The rest is empty by then.
 type wordState struct {
 	key wordKey
 
-	tickets [2]lock.Ticket
-	states  [2]ticketState
-	owned   bool          // a ticket is granted and usable
-	seen    lock.Word     // the latest value; while owned, one from this tenure
-	tenure  uint32        // counts changes of owned, to date the answer to a look
-	looking bool          // a look is delayed or in flight
-	since   time.Duration // the ticket was taken, or the lock was last seen to change hands
-	turns   uint32        // grows whenever the lock is seen to change hands
+	saw      [2]lock.Word  // by the fetch-and-add that took each queue's ticket
+	seen     lock.Word     // the latest value; while owned, one from this tenure
+	since    time.Duration // the ticket was taken, or the lock was last seen to change hands
+	pinBatch uint64        // the latest batch that looks for tickets on behalf of the pin
+	tenure   uint32        // counts changes of owned, to date the answer to a look
+	turns    uint32        // grows whenever the lock is seen to change hands
 
+	waiting    int32 // in both queues
 	handovers  int32 // uses of this tenure
-	overtakes  int32 // local priority grants in a row
 	unfinished int32 // entries written under this tenure that are not finished everywhere
-
 	localPins  int32 // transactions that rely on the worker's ticket as their pin
 	remotePins int32 // transactions that share the worker's pin
+	pinLooks   int32 // looks in flight on behalf of the pin
+
+	states     [2]ticketState
+	overtakes  uint8 // local priority grants in a row, up to lock.Burst
+	owned      bool  // a ticket is granted and usable
+	looking    bool  // a look is delayed or in flight
 	pinSpoiled bool
-	contested  bool   // the latest ticket found others before it
-	pinBatch   uint64 // the latest batch that looks for tickets on behalf of the pin
-	pinLooks   int32  // such looks in flight
+	contested  bool // the latest ticket found others before it
 }
 
 type waiter struct {
@@ -68,7 +69,14 @@ type waiter struct {
 	claim int32
 }
 
-func (w *word) hasWaiters() bool { return w.waiters[0].Len()+w.waiters[1].Len() > 0 }
+func (w *word) ticket(q lock.Queue) lock.Ticket { return lock.Ticket{Queue: q, Saw: w.saw[q]} }
+
+func (w *word) hasWaiters() bool { return w.waiting > 0 }
+
+func (w *word) join(q lock.Queue, x waiter) {
+	w.waiters[q].Push(x)
+	w.waiting++
+}
 
 // mayReuse reports whether the worker may use its tenure once more.
 func (w *word) mayReuse() bool { return w.handovers <= maxHandovers || w.seen.Tickets() <= 1 }
@@ -87,7 +95,7 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 		c.take(w, t.queue)
 	} else {
 		w.queueSole()
-		w.waiters[t.queue].Push(waiter{t, index})
+		w.join(t.queue, waiter{t, index})
 		// A first set of claims goes to the back of every queue at once, which closes no cycle.
 		if t.usedLocks || t.window > 0 || t.queue == lock.Priority {
 			c.suspect(t)
@@ -108,7 +116,7 @@ func (c *Coordinator) latestTicket() uint32 { return uint32(c.tickets) | 1<<31 }
 // queueSole ends the short cut for a word that one transaction had to itself.
 func (w *word) queueSole() {
 	if w.sole.txn != nil {
-		w.waiters[w.sole.txn.queue].Push(w.sole)
+		w.join(w.sole.txn.queue, w.sole)
 		w.sole.txn = nil
 	}
 }
@@ -116,6 +124,7 @@ func (w *word) queueSole() {
 func (w *word) leave(t *Txn) {
 	w.queueSole()
 	w.waiters[t.queue].Delete(func(x waiter) bool { return x.txn == t })
+	w.waiting = int32(w.waiters[lock.Normal].Len() + w.waiters[lock.Priority].Len())
 }
 
 // review does whatever the word's state now calls for. atOnce names a ticket whose
@@ -134,7 +143,7 @@ func (c *Coordinator) review(w *word, atOnce uint32) {
 		return
 	}
 	// Any ticket serves any local waiter, but a priority waiter does not wait behind a normal ticket.
-	if w.waiters[lock.Priority].Len() > 0 && w.states[lock.Priority] == noTicket {
+	if w.hasWaiters() && w.waiters[lock.Priority].Len() > 0 && w.states[lock.Priority] == noTicket {
 		c.take(w, lock.Priority)
 	} else if w.hasWaiters() && w.states == [2]ticketState{} {
 		c.take(w, lock.Normal)
@@ -157,15 +166,15 @@ func (c *Coordinator) take(w *word, q lock.Queue) {
 
 func (c *Coordinator) onTicket(e *event) {
 	w, q := e.word, lock.Queue(e.index)
-	w.tickets[q], w.states[q] = lock.Ticket{Queue: q, Saw: lock.Word(e.value())}, queued
-	free := w.tickets[q].Saw.Free()
-	w.contested = !free && w.tickets[q].Saw.Tickets() > 0
+	saw := lock.Word(e.value())
+	free := saw.Free()
+	w.saw[q], w.states[q], w.contested = saw, queued, !free && saw.Tickets() > 0
 	if next := w.sole; next.txn != nil && free {
-		w.states[q], w.seen, w.owned, w.tenure = granted, w.tickets[q].Issued(), true, 1
+		w.states[q], w.seen, w.owned, w.tenure = granted, w.ticket(q).Issued(), true, 1
 		w.holder, w.handovers, w.sole.txn = next.txn, 1, nil
 		next.txn.onGrant(next.claim, e.serial)
 	} else if w.queueSole(); !w.owned {
-		w.seen = w.tickets[q].Issued()
+		w.seen = w.ticket(q).Issued()
 		c.claimTurn(w, q)
 		c.review(w, e.serial)
 	}
@@ -173,7 +182,7 @@ func (c *Coordinator) onTicket(e *event) {
 
 // claimTurn starts a tenure if w.seen entitles the ticket. One that nobody wants need not wait for pins.
 func (c *Coordinator) claimTurn(w *word, q lock.Queue) {
-	if w.states[q] != queued || !w.tickets[q].Entitled(w.seen) {
+	if w.states[q] != queued || !w.ticket(q).Entitled(w.seen) {
 		return
 	}
 	if w.seen.Pins() == 0 || !w.hasWaiters() {
@@ -192,7 +201,7 @@ func (c *Coordinator) pollLater(w *word) {
 	if c.unsynced != 0 { // The holder may be waiting for one of this worker's locks.
 		c.urge()
 	}
-	ahead := max(w.tickets[q].Ahead(w.seen)-1, 0)
+	ahead := max(w.ticket(q).Ahead(w.seen)-1, 0)
 	if wait := time.Duration(ahead)*c.roundTrip + (c.now-w.since)/8; wait > c.roundTrip {
 		c.delay(wait, delayed{word: w})
 	} else {
@@ -243,8 +252,9 @@ func (c *Coordinator) handOver(w *word, atOnce uint32) {
 	if w.waiters[lock.Priority].Len() > 0 && (w.overtakes < lock.Burst || w.waiters[lock.Normal].Len() == 0) {
 		q = lock.Priority
 	}
-	w.overtakes = (w.overtakes + 1) * int32(q)
+	w.overtakes = min(w.overtakes+1, lock.Burst) * uint8(q)
 	next := w.waiters[q].Pop()
+	w.waiting--
 	if q == lock.Normal && w.waiters[lock.Priority].Len() > 0 {
 		c.suspect(w.waiters[lock.Priority].At(0).txn) // It has a new holder to hurry.
 	}
@@ -259,7 +269,7 @@ func (c *Coordinator) release(w *word) {
 	if w.states[lock.Priority] == granted {
 		q = lock.Priority
 	}
-	c.addToWord(w.key, w.tickets[q].Release(w.seen))
+	c.addToWord(w.key, w.ticket(q).Release(w.seen))
 	w.states[q], w.owned = noTicket, false
 	w.tenure++
 }

@@ -42,9 +42,10 @@ func (t *wordTable) get(key wordKey) (w *word, isNew bool) {
 		}
 	}
 	if w = t.spare; w == nil {
-		w = new(word)
+		w = &word{waiters: new([2]scratch.Queue[waiter])}
 	} else {
-		t.spare, w.wordState = w.next, wordState{}
+		t.spare = w.next
+		w.wordState = wordState{}
 	}
 	w.key, w.next, *head = key, *head, w
 	t.count++

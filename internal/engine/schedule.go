@@ -1,6 +1,11 @@
 package engine
 
-import "github.com/hdtx/hdtx/internal/store"
+import (
+	"unsafe"
+
+	"github.com/hdtx/hdtx/internal/hardware"
+	"github.com/hdtx/hdtx/internal/store"
+)
 
 // The scheduler keeps conflicts between one worker's transactions off the network. A run records
 // an intent on each key that its members have declared for writing. A call that meets an intent
@@ -42,7 +47,9 @@ func (w *Worker) Anticipate(c *Call) {
 	if c.hashed = !w.paused; c.hashed {
 		for i := range c.Keys {
 			k := &c.Keys[i]
-			k.hash = w.Store.Anticipate(k.Table, k.Key)
+			if k.hash = w.Store.Anticipate(k.Table, k.Key); k.Write && w.intents != nil {
+				hardware.Prefetch(unsafe.Pointer(&w.intents[k.hash%uint64(len(w.intents))]))
+			}
 		}
 	}
 }
