@@ -92,7 +92,7 @@ func (w *worker) drive(r *runner) {
 		if w.filled.Load() {
 			w.receive()
 		}
-		if w.backlog.Len() > 0 {
+		for more := true; more && w.backlog.Len() > 0; more = w.engine.Gathering() {
 			w.admit()
 		}
 		w.engine.Flush()

@@ -10,11 +10,12 @@ import "github.com/hdtx/hdtx/internal/store"
 // So each member that came to the pool through a conflict makes room for several more.
 
 const (
-	maxPooled = 8
-	// runsPerStep is how many unhindered runs make room for one more member.
-	runsPerStep       = 8
+	// memberCost is how many members of unhindered runs make room for one more.
+	memberCost        = 8
+	maxCredit         = (maxRunMembers - 1) * memberCost
 	roomPerConflict   = 4
 	uncontendedRounds = 2
+	minGathering      = 8
 )
 
 type pool struct {
@@ -32,14 +33,19 @@ func (p *pool) learn(r *run, rounds, retries int) {
 	case retries > 0 || r.hindered || r.revoked > 0:
 		p.credit /= 4
 	case rounds > uncontendedRounds:
-		p.credit = max(p.credit*3/4, min(p.credit, runsPerStep))
+		p.credit = max(p.credit*3/4, min(p.credit, memberCost))
 	default:
-		p.credit = min(p.credit+1, (maxPooled-1)*runsPerStep)
+		p.credit = min(p.credit+len(r.members), maxCredit)
 	}
 }
 
 // trusted reports whether pooled runs have lately met nothing worse than an extra round.
-func (p *pool) trusted() bool { return p.credit >= runsPerStep }
+func (p *pool) trusted() bool { return p.credit >= memberCost }
+
+// Gathering reports whether the open pool has grown large, and should get the rest of the calls that have arrived before Flush.
+func (w *Worker) Gathering() bool {
+	return w.pool.open != nil && len(w.pool.open.members) >= minGathering
+}
 
 func (w *Worker) addToPool(c *Call, conflicted bool) {
 	p := &w.pool
@@ -47,7 +53,7 @@ func (w *Worker) addToPool(c *Call, conflicted bool) {
 		w.closePool()
 	}
 	if p.open == nil {
-		p.open, p.room = w.newRun(), 1+p.credit/runsPerStep
+		p.open, p.room = w.newRun(), 1+p.credit/memberCost
 		p.open.pooled = true
 		w.begin(p.open, store.Options{})
 	}

@@ -16,7 +16,7 @@ func pooledRig(t *testing.T) *rig {
 		r.await(load, End)
 	}
 	r.until(r.Quiet)
-	r.pool.credit = (maxPooled - 1) * runsPerStep
+	r.pool.credit = maxCredit
 	return r
 }
 

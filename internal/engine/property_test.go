@@ -167,7 +167,7 @@ func (j *juggler) juggle(closes bool) {
 		case roll < 34:
 			j.Shrink()
 		case roll < 40:
-			j.pool.credit = (maxPooled - 1) * runsPerStep
+			j.pool.credit = maxCredit
 		case roll < 55:
 			j.step(time.Duration(j.random.IntN(15))*time.Millisecond, j.random.IntN(3))
 		default:
