@@ -113,14 +113,9 @@ func (l *loop) finish(err error) (more bool) {
 		l.stop()
 		return false
 	case measuring:
-		l.samples[l.pending] = sample{
-			latency:  now - l.started,
-			rounds:   uint16(min(l.job.Rounds, math.MaxUint16)),
-			retries:  uint16(min(max(l.job.Retries, 0), math.MaxUint16)),
-			kind:     uint8(l.kind),
-			outcome:  result,
-			priority: l.job.Priority,
-		}
+		s := &l.samples[l.pending]
+		s.latency, s.kind, s.outcome, s.priority = now-l.started, uint8(l.kind), result, l.job.Priority
+		s.rounds, s.retries = uint16(min(l.job.Rounds, math.MaxUint16)), uint16(min(max(l.job.Retries, 0), math.MaxUint16))
 		if l.pending++; l.pending == len(l.samples) {
 			d.recorder.record(l.samples[:])
 			l.pending = 0

@@ -11,11 +11,11 @@ import (
 //
 // It reports false, having done nothing, if the transaction has done anything else or would have to wait.
 func (t *Txn) Replace(a layout.Addr, stamp uint64, tag uint16, same int, parts ...[]byte) bool {
-	c, p := t.c, int(a>>t.c.shift)
-	if !t.policy.Replaces || len(t.objects) > 0 || c.barred != nil || p >= len(c.places) || c.places[p].nodes == 0 || c.logging.Len() > 0 {
+	c, at := t.c, t.c.available(a)
+	if !t.policy.Replaces || len(t.objects) > 0 || c.barred != nil || at == nil || c.logging.Len() > 0 {
 		return false
 	}
-	size, at := imageSize(parts), &c.places[p]
+	size := imageSize(parts)
 	e := redo.Entry{Participants: at.nodes, ReadCount: 1, BodySize: redo.ReadSize + redo.WritePrefix + (size+7)&^7}
 	if !c.hasRoom(&e) || !c.isAtHand(keyOf(at.node, a.LockWord())) {
 		return false

@@ -27,31 +27,38 @@ type claim struct {
 // Claim is for a Protocol. It makes the transaction wait for the lock of an object, or with None for that of the
 // overflow log. Claims are numbered from zero, and a fresh one is the first on its word: the protocol must get it granted.
 func (t *Txn) Claim(h Handle) (index int32, fresh bool) {
-	var key wordKey
-	var o *Object
 	if h == None {
-		key = t.c.overflowKey()
-	} else {
-		o = &t.objects[h]
-		key = o.word()
+		if fresh = !t.overflowClaimed; fresh {
+			t.overflowClaimed, t.overflowClaim = true, t.addClaim(t.c.overflowKey())
+		}
+		return t.overflowClaim, fresh
 	}
-	i, fresh := t.claimIndex.Add(uint64(key))
-	if fresh {
-		cl := scratch.Extend(&t.claims)
-		cl.key, cl.first, cl.writes, cl.contested, cl.state = key, None, false, false, waiting
-		t.unheld++
+	o := &t.objects[h]
+	eldest := &t.objects[o.eldest]
+	if fresh = !eldest.wordClaimed; fresh {
+		eldest.wordClaimed, eldest.claim = true, t.addClaim(o.word())
 	}
-	if cl := &t.claims[i]; o != nil {
-		o.wantLock, o.reading, o.serial = true, false, o.serial+1
-		o.claim, o.sibling, cl.first = int32(i), cl.first, h
-		if o.size > 0 {
-			if cl.behind = 0; cl.state == holding {
-				t.post(h)
-			}
+	index = eldest.claim
+	cl := &t.claims[index]
+	o.wantLock, o.reading, o.serial = true, false, o.serial+1
+	o.claim, o.sibling, cl.first = index, cl.first, h
+	if o.size > 0 {
+		if cl.behind = 0; cl.state == holding {
+			t.post(h)
 		}
 	}
-	return int32(i), fresh
+	return index, fresh
 }
+
+func (t *Txn) addClaim(key wordKey) int32 {
+	cl := scratch.Extend(&t.claims)
+	cl.key, cl.first, cl.writes, cl.contested, cl.state = key, None, false, false, waiting
+	t.unheld++
+	return int32(len(t.claims) - 1)
+}
+
+// WordClaimed reports whether the transaction has a claim on the word that locks an object.
+func (t *Txn) WordClaimed(h Handle) bool { return t.objects[t.objects[h].eldest].wordClaimed }
 
 // GuardsWrites reports whether a claim's lock must be kept until the transaction's entry is finished.
 func (t *Txn) GuardsWrites(claim int32) bool {

@@ -120,7 +120,7 @@ func (t *Txn) prepare() {
 		}
 		switch {
 		case !o.needsValidation():
-		case t.claimIndex.Has(uint64(o.word())): // A pin would fail on our own lock.
+		case t.WordClaimed(Handle(h)): // A pin would fail on our own lock.
 			c.protocol.Lock(t, Handle(h), Exclusion)
 		default:
 			reads++

@@ -35,11 +35,13 @@ type Object struct {
 type objectState struct {
 	wantLock, reading, depended, written bool
 	raw, underLock, repaired             bool
+	wordClaimed                          bool // it is the eldest, and some object under its word has a claim
 	rereads                              uint8
 	replica                              uint8  // to read from
 	size                                 int32  // to read; zero if the object is only locked
 	serial                               uint32 // of the one read whose result counts
-	claim                                int32
+	claim                                int32  // if wantLock, or if wordClaimed
+	eldest                               Handle // the transaction's first object under the same lock word
 	sibling                              Handle
 	batch                                uint64 // that last read it
 }
@@ -101,32 +103,51 @@ func (t *Txn) Lock(a layout.Addr) Handle {
 	return h
 }
 
-func (t *Txn) lookUp(a layout.Addr) (Handle, *Object) { return t.objectFor(a, uint64(a)) }
-
 var errBarred = fmt.Errorf("%w: a transaction on it awaits the return of a memory node", ErrUnavailable)
 
-// objectFor returns the object that key names, which it adds if need be. Only raw objects have a key other than their address.
-func (t *Txn) objectFor(a layout.Addr, key uint64) (Handle, *Object) {
-	i, isNew := t.objectIndex.Add(key)
+// In Txn.index, the first object under a lock word has that word's key, so that one look-up serves for both.
+// Any other has its address with the top bit set, and a raw one a number past every address.
+const byAddress = 1 << 63
+
+// lookUp returns the object at a, which it adds if need be.
+func (t *Txn) lookUp(a layout.Addr) (Handle, *Object) {
+	at, key := t.c.available(a), byAddress|uint64(a)
+	if at != nil {
+		key = uint64(keyOf(at.node, a.LockWord()))
+	}
+	eldest, isNew := t.index.Add(key)
+	i := eldest
+	if !isNew && t.objects[i].Addr != a {
+		i, isNew = t.index.Add(byAddress | uint64(a))
+	}
 	if !isNew {
 		return Handle(i), &t.objects[i]
 	}
-	c, o := t.c, scratch.Extend(&t.objects)
-	o.objectState = objectState{}
-	o.Addr, o.Image, o.Err, o.Live = a, nil, nil, false
-	if p := uint(a >> (c.shift & 63)); p < uint(len(c.places)) && c.places[p].nodes != 0 {
-		o.place = &c.places[p]
-	} else {
-		o.place, o.Err = nil, errDown(int(p))
+	o := scratch.Extend(&t.objects)
+	if o.init(a, at); at == nil {
+		o.Err = t.c.errDown(a)
 	}
-	if c.barred != nil && c.barred[layout.Addr(key)] {
+	if o.eldest = Handle(eldest); t.c.barred != nil && t.c.barred[a] {
 		o.Err = errBarred
 	}
 	return Handle(i), o
 }
 
-func errDown(partition int) error {
-	return fmt.Errorf("%w: every replica of partition %d is down", ErrUnavailable, partition)
+func (o *Object) init(a layout.Addr, at *place) {
+	o.objectState = objectState{}
+	o.Addr, o.Image, o.Err, o.Live, o.place = a, nil, nil, false, at
+}
+
+// available returns the place of any address, or nil if it has no replica.
+func (c *Coordinator) available(a layout.Addr) *place {
+	if p := uint(a >> (c.shift & 63)); p < uint(len(c.places)) && c.places[p].nodes != 0 {
+		return &c.places[p]
+	}
+	return nil
+}
+
+func (c *Coordinator) errDown(a layout.Addr) error {
+	return fmt.Errorf("%w: every replica of partition %d is down", ErrUnavailable, a>>c.shift)
 }
 
 func (c *Coordinator) place(a layout.Addr) *place { return &c.places[a>>c.shift] }

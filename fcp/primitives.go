@@ -31,9 +31,6 @@ func (t *Txn) WordOf(h Handle) WordID { return WordID(t.objects[h].word()) }
 // ClaimedWord returns the word of a claim.
 func (t *Txn) ClaimedWord(claim int32) WordID { return WordID(t.claims[claim].key) }
 
-// Claims reports whether the transaction has a claim on a word.
-func (t *Txn) Claims(w WordID) bool { return t.claimIndex.Has(uint64(w)) }
-
 // ReadClaimed reads a claim's objects, behind a request that may take its lock.
 func (t *Txn) ReadClaimed(claim int32) { t.readClaimed(&t.claims[claim], false) }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/hdtx/hdtx/internal/layout"
+	"github.com/hdtx/hdtx/internal/scratch"
 	"github.com/hdtx/hdtx/lock"
 )
 
@@ -38,9 +39,13 @@ func (o *Object) LockWord(a layout.Addr) lock.Word {
 }
 
 func (t *Txn) newRaw(a layout.Addr, size int) (Handle, *Object) {
-	h, o := t.objectFor(a, uint64(layout.MaxAddr)+uint64(len(t.objects)))
-	o.raw, o.size = true, int32(size)
-	return h, o
+	h, _ := t.index.Add(byAddress | uint64(layout.MaxAddr) + uint64(len(t.objects)))
+	o := scratch.Extend(&t.objects)
+	if o.init(a, t.c.available(a)); o.place == nil {
+		o.Err = t.c.errDown(a)
+	}
+	o.raw, o.size, o.eldest = true, int32(size), Handle(h)
+	return Handle(h), o
 }
 
 // WriteRaw stores bytes on one replica of an available partition, outside any log entry.

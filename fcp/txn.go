@@ -27,15 +27,14 @@ const (
 // the caller looks again once Waiting is false. After Close it belongs to the coordinator.
 type Txn struct {
 	txnScalars
-	objects     []Object
-	objectIndex scratch.Index
-	claims      []claim
-	claimIndex  scratch.Index
-	deferred    []int32 // claims given up to keep the lock order, highest first
-	pins        []pinned
-	written     []*word // words whose tenure lasts until the entry is finished
-	body        []byte
-	positions   []redo.Position // of the entry in each participant's ring
+	objects   []Object
+	index     scratch.Index // of the objects
+	claims    []claim
+	deferred  []int32 // claims given up to keep the lock order, highest first
+	pins      []pinned
+	written   []*word // words whose tenure lasts until the entry is finished
+	body      []byte
+	positions []redo.Position // of the entry in each participant's ring
 
 	// Listener belongs to the Protocol.
 	Listener Listener
@@ -65,6 +64,9 @@ type txnScalars struct {
 	usedLocks bool // it has gone on while holding some
 	suspect   bool
 	contested bool // some claim is
+
+	overflowClaimed bool
+	overflowClaim   int32
 
 	rounds    int
 	lastBatch uint64
@@ -148,11 +150,10 @@ func (t *Txn) recycle() {
 	c.open = c.open[:len(c.open)-1]
 
 	scratch.Empty(&t.objects)
-	t.objectIndex.Reset()
+	t.index.Reset()
 	if len(t.claims) > 0 {
 		scratch.Empty(&t.claims)
 		scratch.Empty(&t.deferred)
-		t.claimIndex.Reset()
 		scratch.EmptyBytes(&t.body)
 		t.positions = t.positions[:0]
 	}

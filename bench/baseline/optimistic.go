@@ -91,7 +91,7 @@ func (t *txn) validate() {
 		if alone || !x.Object(h).NeedsValidation() {
 			continue
 		}
-		if !x.Claims(x.WordOf(h)) {
+		if !x.WordClaimed(h) {
 			t.probe(h, tagProbe)
 		}
 		x.ReadVersion(h, tagVersion-int32(h))

@@ -9,7 +9,8 @@ import "unsafe"
 //go:noescape
 func Prefetch(p unsafe.Pointer)
 
-// PrefetchEach is Prefetch for each of the offsets from base. They need not be in bounds.
+// PrefetchSpans is Prefetch for the first two lines of each of count spans of base, which need not be in bounds.
+// offset and length are those of the first span, and the next span's are stride bytes further. count is above zero.
 //
 //go:noescape
-func PrefetchEach(base unsafe.Pointer, offsets []uint64)
+func PrefetchSpans(base *byte, offset *uint64, length *uint32, stride uintptr, count int)

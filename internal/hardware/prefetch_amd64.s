@@ -5,17 +5,23 @@ TEXT ·Prefetch(SB), NOSPLIT, $0-8
 	PREFETCHT0 (AX)
 	RET
 
-TEXT ·PrefetchEach(SB), NOSPLIT, $0-32
+TEXT ·PrefetchSpans(SB), NOSPLIT, $0-40
 	MOVQ base+0(FP), AX
-	MOVQ offsets_base+8(FP), SI
-	MOVQ offsets_len+16(FP), CX
-	TESTQ CX, CX
-	JZ done
+	MOVQ offset+8(FP), SI
+	MOVQ length+16(FP), DI
+	MOVQ stride+24(FP), BX
+	MOVQ count+32(FP), CX
+	MOVL $65, R10
+	SUBQ SI, DI
 next:
 	MOVQ (SI), DX
-	PREFETCHT0 (AX)(DX*1)
-	ADDQ $8, SI
+	MOVL (SI)(DI*1), R8
+	ADDQ AX, DX
+	CMPL R8, R10
+	CMOVLHI R10, R8
+	PREFETCHT0 (DX)
+	PREFETCHT0 -1(DX)(R8*1)
+	ADDQ BX, SI
 	DECQ CX
 	JNZ next
-done:
 	RET

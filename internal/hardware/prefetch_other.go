@@ -7,5 +7,5 @@ import "unsafe"
 // Prefetch does nothing on this architecture.
 func Prefetch(unsafe.Pointer) {}
 
-// PrefetchEach does nothing on this architecture.
-func PrefetchEach(unsafe.Pointer, []uint64) {}
+// PrefetchSpans does nothing on this architecture.
+func PrefetchSpans(*byte, *uint64, *uint32, uintptr, int) {}

@@ -86,7 +86,7 @@ type Index struct {
 	slots            []int32            // open addressing, holding number+1
 }
 
-const linearKeys, slotsPerKey = 8, 4
+const linearKeys, slotsPerKey = 8, 8
 
 // Add returns the number of a key, and whether that is the next one because the key is new.
 func (x *Index) Add(key uint64) (number int, isNew bool) {
@@ -109,14 +109,6 @@ func (x *Index) Add(key uint64) (number int, isNew bool) {
 	}
 	x.keys[n], x.count, *slot = key, n+1, int32(n+1)
 	return n, true
-}
-
-// Has reports whether a key has been added.
-func (x *Index) Has(key uint64) bool {
-	if x.count <= linearKeys {
-		return slices.Contains(x.few[:x.count], key)
-	}
-	return *x.slot(key) != 0
 }
 
 // growAndAdd starts with the room that the last use needed, so that a series of like uses grows once each.

@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"fmt"
 	"slices"
+	"unsafe"
 
 	"github.com/hdtx/hdtx/fcp"
+	"github.com/hdtx/hdtx/internal/hardware"
 	"github.com/hdtx/hdtx/internal/layout"
 	"github.com/hdtx/hdtx/internal/scratch"
 )
@@ -157,7 +159,12 @@ var ErrTooManyRecords = fmt.Errorf("%w: the limit is %d records in a transaction
 // Anticipate returns the hash that Declare wants, and starts to fetch the key's cached address from memory.
 func (s *Store) Anticipate(table *Table, key []byte) (hash uint64) {
 	hash = hashKey(s.seed, table.ID, key)
-	s.prefetchAddress(table, hash)
+	if s.isPlain(table.ID) {
+		set, _ := s.addresses.setFor(hash)
+		hardware.Prefetch(unsafe.Pointer(set))
+	} else {
+		s.prefetchAddress(table, hash)
+	}
 	return hash
 }
 

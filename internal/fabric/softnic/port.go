@@ -21,7 +21,6 @@ var ErrRevoked = fmt.Errorf("%w: the node revoked it", fabric.ErrBroken)
 const storesInOrder = runtime.GOARCH == "amd64"
 
 const (
-	lineSize = 64
 	// stride is how many requests run between two looks ahead.
 	stride = 16
 )
@@ -152,14 +151,9 @@ func (p *Port) order(op fabric.Op) {
 	p.unfenced = op == fabric.Write
 }
 
-// prefetch overlaps the cache misses of at most 2*stride requests with each other, and with the requests before them.
+// prefetch overlaps the cache misses of some requests with each other, and with the requests before them.
 func (p *Port) prefetch(batch []fabric.Request) {
-	var ends [2 * stride][2]uint64
-	for i := range batch {
-		r := &batch[i]
-		ends[i] = [2]uint64{r.Remote, r.Remote + uint64(min(r.Length-1, lineSize))}
-	}
-	hardware.PrefetchEach(unsafe.Pointer(unsafe.SliceData(p.region)), unsafe.Slice(&ends[0][0], 2*len(batch)))
+	hardware.PrefetchSpans(unsafe.SliceData(p.region), &batch[0].Remote, &batch[0].Length, unsafe.Sizeof(batch[0]), len(batch))
 }
 
 // fence orders every earlier access before every later one: a release, then an acquire.
