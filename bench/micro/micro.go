@@ -135,11 +135,11 @@ func (c *client) Next(job *compute.Job) int {
 			id = (id + 1) % uint64(c.Keys)
 		}
 		c.ids[i] = id
-		if c.keys[i].Write = c.random.Percent(c.Writes); c.keys[i].Write {
+		if c.keys[i].Write = c.Writes == 100 || c.random.Percent(c.Writes); c.keys[i].Write {
 			c.writes++
 		}
 	}
-	job.Keys, job.ReadOnly, job.Priority = c.keys, c.writes == 0, c.random.Percent(c.Priority)
+	job.Keys, job.ReadOnly, job.Priority = c.keys, c.writes == 0, c.Priority > 0 && c.random.Percent(c.Priority)
 	if job.ReadOnly {
 		return read
 	}

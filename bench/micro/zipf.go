@@ -18,13 +18,13 @@ type zipf struct {
 
 type band struct {
 	first, width uint64
+	sure         uint64 // the acceptance of its last rank
 	// A point of the band's column that is not below keep goes to the band numbered alias.
-	keep  uint64
-	alias int
+	keep, alias uint32
 }
 
 // bandsPerDoubling is also how many of the first ranks have a band each.
-const bandsPerDoubling = 16
+const bandsPerDoubling = 32
 
 func newZipf(n int, exponent float64) zipf {
 	z := zipf{n: n, exponent: exponent}
@@ -33,7 +33,7 @@ func newZipf(n int, exponent float64) zipf {
 	for first := uint64(1); first <= uint64(n); {
 		width := min(max(first/bandsPerDoubling, 1), uint64(n)+1-first)
 		weight := float64(width) * math.Pow(float64(first), -exponent)
-		z.bands = append(z.bands, band{first: first, width: width, alias: len(z.bands)})
+		z.bands = append(z.bands, band{first: first, width: width, sure: z.acceptance(first, width-1), alias: uint32(len(z.bands))})
 		weights, total, first = append(weights, weight), total+weight, first+width
 	}
 	var light, heavy []int
@@ -50,7 +50,7 @@ func newZipf(n int, exponent float64) zipf {
 	}
 	for ; len(light) > 0 && len(heavy) > 0; light = light[1:] {
 		l, h := light[0], heavy[0]
-		z.bands[l].keep, z.bands[l].alias = uint64(math.Ldexp(weights[l], 64)), h
+		z.bands[l].keep, z.bands[l].alias = uint32(fraction(weights[l])>>32), uint32(h)
 		weights[h], heavy = weights[h]-(1-weights[l]), heavy[1:]
 		classify(h)
 	}
@@ -63,13 +63,18 @@ func (z *zipf) draw(r *bench.Rand) int {
 	}
 	for {
 		column, point := bits.Mul64(r.Uint64(), uint64(len(z.bands)))
-		_, kept := bits.Sub64(point, z.bands[column].keep, 0) // A branch would be mispredicted.
+		_, kept := bits.Sub64(point>>32, uint64(z.bands[column].keep), 0) // A branch would be mispredicted.
 		b := &z.bands[column*kept+uint64(z.bands[column].alias)*(1-kept)]
-		offset, _ := bits.Mul64(r.Uint64(), b.width)
-		// The tangent at the band's first rank lies below the curve, and spares nearly all draws the power.
-		first, past, chance := float64(int64(b.first)), float64(int64(offset)), float64(int64(r.Uint64()>>11))/(1<<53)
-		if chance*first < first-z.exponent*past || chance < math.Pow(first/(first+past), z.exponent) {
+		offset, chance := bits.Mul64(r.Uint64(), b.width)
+		if chance < b.sure || chance < z.acceptance(b.first, offset) {
 			return int(b.first + offset - 1)
 		}
 	}
 }
+
+// acceptance returns how much less likely a rank is than the first of its band, in units of 2^-64.
+func (z *zipf) acceptance(first, offset uint64) uint64 {
+	return fraction(math.Exp(-z.exponent * math.Log1p(float64(offset)/float64(first))))
+}
+
+func fraction(x float64) uint64 { return uint64(min(x, 1-0x1p-53) * 0x1p64) }
