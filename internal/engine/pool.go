@@ -58,7 +58,7 @@ func (w *Worker) addToPool(c *Call, conflicted bool) {
 		w.begin(p.open, store.Options{})
 	}
 	p.open.add(c)
-	if w.declare(p.open, c); conflicted && p.trusted() {
+	if w.declare(p.open, len(p.open.members)-1); conflicted && p.trusted() {
 		p.room += roomPerConflict
 	}
 	if p.room--; p.room == 0 {

@@ -83,13 +83,14 @@ func (w *Worker) Adopt(c *Call) {
 }
 
 // declare adds a member's keys to a run that has not asked for any yet.
-func (w *Worker) declare(r *run, c *Call) {
-	before := r.txn.Keys()
+func (w *Worker) declare(r *run, member int) {
+	c, before := r.members[member], r.txn.Keys()
 	for i := range c.Keys {
 		k := &c.Keys[i]
-		if r.txn.Declare(k.Table, k.Key, k.hash, k.Write); k.Write && w.intents != nil {
-			w.intents.record(k.hash, r)
-		}
+		r.txn.Declare(k.Table, k.Key, k.hash, k.Write)
+	}
+	if w.intents != nil {
+		w.intents.declare(r, member)
 	}
 	c.run, c.own, r.shared = r, r.txn.Since(before), len(r.members) > 1
 }

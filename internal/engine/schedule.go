@@ -1,11 +1,6 @@
 package engine
 
-import (
-	"unsafe"
-
-	"github.com/hdtx/hdtx/internal/hardware"
-	"github.com/hdtx/hdtx/internal/store"
-)
+import "github.com/hdtx/hdtx/internal/store"
 
 // The scheduler keeps conflicts between one worker's transactions off the network. A run records
 // an intent on each key that its members have declared for writing. A call that meets an intent
@@ -24,32 +19,12 @@ const (
 	maxRedeclared = 64
 )
 
-// intents is a direct-mapped table from a key's hash to the latest run that declared it.
-type intents [2048]struct {
-	run          *run
-	bits, serial uint32
-}
-
-func (t *intents) record(hash uint64, r *run) {
-	e := &t[hash%uint64(len(t))]
-	e.run, e.bits, e.serial = r, uint32(hash>>32), r.serial
-}
-
-func (t *intents) holder(hash uint64) *run {
-	if e := &t[hash%uint64(len(t))]; e.bits == uint32(hash>>32) && e.run != nil && e.serial == e.run.serial {
-		return e.run
-	}
-	return nil
-}
-
 // Anticipate may be called a little before Submit, so that the cache misses of several calls overlap.
 func (w *Worker) Anticipate(c *Call) {
 	if c.hashed = !w.paused; c.hashed {
 		for i := range c.Keys {
 			k := &c.Keys[i]
-			if k.hash = w.Store.Anticipate(k.Table, k.Key); k.Write && w.intents != nil {
-				hardware.Prefetch(unsafe.Pointer(&w.intents[k.hash%uint64(len(w.intents))]))
-			}
+			k.hash = w.Store.Anticipate(k.Table, k.Key)
 		}
 	}
 }
@@ -99,14 +74,19 @@ func (w *Worker) schedule(c *Call) {
 func (w *Worker) obstacle(c *Call) (ahead *run, writesAll, meetsPool bool) {
 	writesAll = len(c.Keys) > 0
 	for i := range c.Keys {
-		k := &c.Keys[i]
-		if r := w.intents.holder(k.hash); r != nil {
+		writesAll = writesAll && c.Keys[i].Write
+	}
+	if writesAll && w.pool.credit == maxCredit && (len(w.active) == 0 || len(w.active) == 1 && w.pool.open != nil) {
+		return nil, true, false // Nothing is in its way, and a conflict would not make the pool larger.
+	}
+	w.intents.catchUp()
+	for i := range c.Keys {
+		if r := w.intents.holder(c.Keys[i].hash); r != nil {
 			if r != w.pool.open {
 				return r, false, false
 			}
 			meetsPool = true
 		}
-		writesAll = writesAll && k.Write
 	}
 	return nil, writesAll, meetsPool
 }
@@ -118,6 +98,7 @@ func (w *Worker) redeclare(r *run, c *Call) bool {
 	if w.intents == nil || c.Reusable || c.ReadOnly || c.Priority || c.alone || c.redeclared || r.shared || wishes > maxRedeclared || r.txn.Locking() {
 		return false
 	}
+	w.intents.catchUp()
 	taken := false
 	for i := 0; i < wishes && !taken; i++ {
 		if wish := r.txn.Wish(i); wish.Write {
@@ -144,7 +125,7 @@ func (w *Worker) startAlone(c *Call) {
 	r := w.newRun()
 	r.members = append(r.members, c)
 	w.begin(r, c.Options)
-	w.declare(r, c)
+	w.declare(r, 0)
 	w.advance(r)
 }
 
@@ -201,8 +182,8 @@ func (w *Worker) handOn(r *run, rounds int) {
 		return
 	}
 	w.begin(next, options)
-	for _, c := range kept {
-		w.declare(next, c)
+	for i := range kept {
+		w.declare(next, i)
 	}
 	w.advance(next)
 }

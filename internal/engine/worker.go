@@ -275,7 +275,7 @@ func (w *Worker) NextTimer() time.Duration {
 func (w *Worker) Shrink() {
 	w.active, w.spare = append([]*run(nil), w.active...), scratch.Pool[run]{}
 	if w.intents != nil {
-		clear(w.intents[:])
+		*w.intents = intents{}
 	}
 	if !w.paused {
 		w.c.Shrink()
