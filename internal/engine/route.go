@@ -18,27 +18,24 @@ const (
 	// A worker has slack if it was idle for over minIdle of the latest slackPeriod.
 	slackPeriod = 4 * time.Millisecond
 	minIdle     = slackPeriod / 5
+	// While one in stayShare of the latest drawnMemory calls has a hot key here, the others do not go home:
+	// they would soon be back, and two moves cost more than a call.
+	stayShare, drawnMemory = 3, 256
 )
 
 type router struct {
 	*Shards
 	shard   int
 	runs    uint32
+	drawn   int         // a moving sum, to which each call with a hot key here adds drawnMemory
 	strikes [512]strike // direct-mapped
 
-	worked       bool
-	tickedAt     time.Duration
-	period, idle time.Duration
+	worked, hasSlack bool
+	tickedAt         time.Duration
+	period, idle     time.Duration
 }
 
 type strike struct{ bits, run uint32 }
-
-func newRouter(shards *Shards, shard int) *router {
-	shards.slack[shard].Store(true)
-	return &router{Shards: shards, shard: shard}
-}
-
-func (r *router) hasSlack(shard int) bool { return r.slack[shard].Load() }
 
 // tick ends a turn of the worker's loop and begins the next, which is idle unless it works.
 func (r *router) tick(now time.Duration, works bool) {
@@ -46,8 +43,7 @@ func (r *router) tick(now time.Duration, works bool) {
 		r.idle += now - r.tickedAt
 	}
 	if r.tickedAt, r.worked = now, works; r.period >= slackPeriod {
-		r.slack[r.shard].Store(r.idle > minIdle)
-		r.period, r.idle = 0, 0
+		r.hasSlack, r.period, r.idle = r.idle > minIdle, 0, 0
 	}
 }
 
@@ -61,7 +57,7 @@ func (r *router) belongsElsewhere(hash uint64, now time.Duration) bool {
 
 // learn takes note of a transaction that is about to end.
 func (r *router) learn(txn *store.Txn, now time.Duration) {
-	if r.runs++; !r.hasSlack(r.shard) {
+	if r.runs++; !r.hasSlack {
 		return
 	}
 	for hash := range txn.Contested {
@@ -82,12 +78,20 @@ func (r *router) moves(c *Call, now time.Duration) bool {
 	if c.moved {
 		return false
 	}
-	if c.Shard = c.Home; r.anyHot(now) {
-		if h := r.gather(c.Keys, now); h != 0 {
-			c.Shard = h.shard()
-		} else if next := (c.Home + 1) % len(r.slack); !r.hasSlack(c.Home) && r.hasSlack(next) {
-			c.Shard = next // Hot keys have unbalanced the load.
-		}
+	var h heat
+	if r.anyHot(now) {
+		h = r.gather(c.Keys, now)
+	}
+	if r.drawn -= r.drawn / drawnMemory; h != 0 && h.shard() == r.shard {
+		r.drawn += drawnMemory
+	}
+	switch {
+	case h != 0:
+		c.Shard = h.shard()
+	case r.drawn > drawnMemory*drawnMemory/stayShare:
+		c.Shard = r.shard
+	default:
+		c.Shard = c.Home
 	}
 	c.moved = c.Shard != r.shard
 	return c.moved

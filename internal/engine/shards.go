@@ -13,16 +13,16 @@ const (
 	heatTick = heatPeriod >> 16
 )
 
-// Shards is all that the workers of a compute node have in common: which keys are hot and whose they are,
-// and who has time to spare. It holds only hints, which are read often and seldom written.
+// Shards is all that the workers of a compute node have in common: which keys are hot, and whose they are.
+// It holds only hints, which are read often and seldom written.
 type Shards struct {
 	until atomic.Int64 // the end of the latest period with a hot key
-	slack []atomic.Bool
+	count int
 	keys  [4096]atomic.Uint64 // heats, direct-mapped
 }
 
 // NewShards returns the common state for a number of workers.
-func NewShards(count int) *Shards { return &Shards{slack: make([]atomic.Bool, count)} }
+func NewShards(count int) *Shards { return &Shards{count: count} }
 
 // heat is 22 bits of a hot key's hash, its shard in 10 bits, and when it became hot in 32. Zero is none.
 type heat uint64
@@ -50,7 +50,7 @@ func (s *Shards) heatOf(hash uint64, now time.Duration) heat {
 // warm makes a key hot on the shard that its hash names, unless it or another in its slot is hot already.
 func (s *Shards) warm(hash uint64, now time.Duration) {
 	if old := s.slot(hash).Load(); !heat(old).current(now) {
-		shard, _ := bits.Mul64(hash, uint64(len(s.slack)))
+		shard, _ := bits.Mul64(hash, uint64(s.count))
 		s.slot(hash).CompareAndSwap(old, uint64(heat(hash<<20>>42<<42|uint64(uint32(now/heatTick))).on(int(shard))))
 		s.until.Store(int64(now.Truncate(heatPeriod) + heatPeriod))
 	}

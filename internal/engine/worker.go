@@ -146,8 +146,8 @@ func New(options Options) *Worker {
 	w := &Worker{Store: store.New(options.CacheBytes, options.Hooks), lease: fcp.Never, paused: true}
 	if !options.NoScheduler {
 		w.intents = new(intents)
-		if options.Shards != nil && len(options.Shards.slack) > 1 {
-			w.router = newRouter(options.Shards, options.Shard)
+		if options.Shards != nil && options.Shards.count > 1 {
+			w.router = &router{Shards: options.Shards, shard: options.Shard, hasSlack: true}
 		}
 	}
 	return w
