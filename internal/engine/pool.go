@@ -15,7 +15,6 @@ const (
 	maxCredit         = (maxRunMembers - 1) * memberCost
 	roomPerConflict   = 4
 	uncontendedRounds = 2
-	minGathering      = 8
 )
 
 type pool struct {
@@ -42,10 +41,8 @@ func (p *pool) learn(r *run, rounds, retries int) {
 // trusted reports whether pooled runs have lately met nothing worse than an extra round.
 func (p *pool) trusted() bool { return p.credit >= memberCost }
 
-// Gathering reports whether the open pool has grown large, and should get the rest of the calls that have arrived before Flush.
-func (w *Worker) Gathering() bool {
-	return w.pool.open != nil && len(w.pool.open.members) >= minGathering
-}
+// Gathering reports whether the open pool is the only run begun since Flush. More calls are then likely to join it, and should be submitted first.
+func (w *Worker) Gathering() bool { return w.pool.open != nil && w.begun == 1 }
 
 func (w *Worker) addToPool(c *Call, conflicted bool) {
 	p := &w.pool

@@ -65,6 +65,7 @@ func (w *Worker) enqueue(r *run) {
 
 // begin makes a run active, with no keys yet.
 func (w *Worker) begin(r *run, options store.Options) {
+	w.begun++
 	w.activate(r, starting)
 	r.txn.Begin(w.Store, options, r.wake)
 }

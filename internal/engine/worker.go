@@ -134,6 +134,7 @@ type Worker struct {
 	router  *router // nil without the scheduler, or with one shard
 	held    []*Call // submitted while paused
 	active  []*run
+	begun   int // runs, since Flush
 	ready   scratch.Queue[*run]
 	turns   scratch.Queue[Turn]
 	spare   scratch.Pool[run]
@@ -244,7 +245,8 @@ func (w *Worker) NextTurn() (Turn, bool) {
 
 // Flush posts the requests that have gathered.
 func (w *Worker) Flush() {
-	if w.closePool(); w.paused {
+	w.closePool()
+	if w.begun = 0; w.paused {
 		return
 	}
 	w.c.Flush()
