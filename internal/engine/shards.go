@@ -9,67 +9,84 @@ import (
 const (
 	// Every key cools at the end of each period, so that no shard keeps keys by habit.
 	heatPeriod = 1 << 30 * time.Nanosecond
-	// heatTick is the unit of a heat's age. A period has 1<<16 of them.
-	heatTick = heatPeriod >> 16
+	maxTies    = 7
 )
 
 // Shards is all that the workers of a compute node have in common: which keys are hot, and whose they are.
 // It holds only hints, which are read often and seldom written.
 type Shards struct {
-	until atomic.Int64 // the end of the latest period with a hot key
 	count int
+	until atomic.Int64        // the end of the latest period with a hot key
 	keys  [4096]atomic.Uint64 // heats, direct-mapped
 }
 
 // NewShards returns the common state for a number of workers.
 func NewShards(count int) *Shards { return &Shards{count: count} }
 
-// heat is 22 bits of a hot key's hash, its shard in 10 bits, and when it became hot in 32. Zero is none.
+// heat is, from the top, 32 bits of a hot key's hash and 16 of its period, then its shard and its ties. Zero is none.
+// A key's ties grow when it is written with another hot key of its shard, and shrink when with one of another.
 type heat uint64
 
-func (h heat) shard() int            { return int(h >> 32 & 0x3FF) }
-func (h heat) olderThan(o heat) bool { return uint32(h) < uint32(o) }
-
-func (h heat) on(shard int) heat { return h&^(0x3FF<<32) | heat(shard)<<32 }
-
-func (h heat) current(now time.Duration) bool {
-	return h != 0 && uint16(h>>16) == uint16(now/heatPeriod)
+func newHeat(hash uint64, now time.Duration) heat {
+	return heat(hash>>32<<32 | 1<<31 | uint64(now/heatPeriod)%(1<<15)<<16)
 }
+
+func (h heat) shard() int     { return int(uint16(h) / (maxTies + 1)) }
+func (h heat) ties() int      { return int(h % (maxTies + 1)) }
+func (h heat) period() uint16 { return uint16(h >> 16) }
+
+func (h heat) with(shard, ties int) heat { return h>>16<<16 | heat(shard*(maxTies+1)+ties) }
 
 func (s *Shards) slot(hash uint64) *atomic.Uint64 { return &s.keys[hash%uint64(len(s.keys))] }
 
 func (s *Shards) anyHot(now time.Duration) bool { return now < time.Duration(s.until.Load()) }
 
 func (s *Shards) heatOf(hash uint64, now time.Duration) heat {
-	if h := heat(s.slot(hash).Load()); uint64(h)>>42 == hash<<20>>42 && h.current(now) {
+	if h := heat(s.slot(hash).Load()); h.with(0, 0) == newHeat(hash, now) {
 		return h
 	}
 	return 0
 }
 
+// replace loses to any other worker's change.
+func (s *Shards) replace(hash uint64, old, h heat) {
+	if h != old {
+		s.slot(hash).CompareAndSwap(uint64(old), uint64(h))
+	}
+}
+
 // warm makes a key hot on the shard that its hash names, unless it or another in its slot is hot already.
 func (s *Shards) warm(hash uint64, now time.Duration) {
-	if old := s.slot(hash).Load(); !heat(old).current(now) {
+	if old, h := heat(s.slot(hash).Load()), newHeat(hash, now); old.period() != h.period() {
 		shard, _ := bits.Mul64(hash, uint64(s.count))
-		s.slot(hash).CompareAndSwap(old, uint64(heat(hash<<20>>42<<42|uint64(uint32(now/heatTick))).on(int(shard))))
+		s.replace(hash, old, h.with(int(shard), 0))
 		s.until.Store(int64(now.Truncate(heatPeriod) + heatPeriod))
 	}
 }
 
-// gather returns the heat of the key that has been hot longest among those written, and gives the others to its shard.
-func (s *Shards) gather(keys []Key, now time.Duration) (oldest heat) {
-	apart := false
+// gather returns the heat of the written key with the most ties, the first of equals, and gives the other hot ones
+// to its shard. So keys that are often written together end up together, and a rare meeting moves only one key.
+func (s *Shards) gather(keys []Key, now time.Duration) (leader heat) {
+	var leaderHash uint64
 	for i := range keys {
-		if h := s.heatOf(keys[i].hash, now); h != 0 && keys[i].Write {
-			if apart = apart || oldest != 0 && h.shard() != oldest.shard(); oldest == 0 || h.olderThan(oldest) {
-				oldest = h
+		hash := keys[i].hash
+		h := s.heatOf(hash, now)
+		switch {
+		case h == 0 || !keys[i].Write || hash == leaderHash:
+		case leader == 0:
+			leader, leaderHash = h, hash
+		default:
+			if h.ties() > leader.ties() {
+				leader, leaderHash, h, hash = h, hash, leader, leaderHash
 			}
+			shard, leaderTies, ties := leader.shard(), max(leader.ties()-1, 0), 0
+			if h.shard() == shard {
+				leaderTies, ties = min(leader.ties()+1, maxTies), min(h.ties()+1, maxTies)
+			}
+			s.replace(hash, h, h.with(shard, ties))
+			s.replace(leaderHash, leader, leader.with(shard, leaderTies))
+			leader = leader.with(shard, leaderTies)
 		}
 	}
-	for i := 0; apart && i < len(keys); i++ {
-		if h := s.heatOf(keys[i].hash, now); h != 0 && keys[i].Write {
-			s.slot(keys[i].hash).CompareAndSwap(uint64(h), uint64(h.on(oldest.shard())))
-		}
-	}
-	return oldest
+	return leader
 }
