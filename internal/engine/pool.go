@@ -32,7 +32,7 @@ func (p *pool) learn(r *run, rounds, retries int) {
 	case retries > 0 || r.hindered || r.revoked > 0:
 		p.credit /= 4
 	case rounds > uncontendedRounds:
-		p.credit = max(p.credit*3/4, min(p.credit, memberCost))
+		p.credit = min(max(p.credit*3/4, min(p.credit, memberCost))+r.conflicts*roomPerConflict*memberCost, maxCredit)
 	default:
 		p.credit = min(p.credit+len(r.members), maxCredit)
 	}
@@ -57,6 +57,7 @@ func (w *Worker) addToPool(c *Call, conflicted bool) {
 	p.open.add(c)
 	if w.declare(p.open, len(p.open.members)-1); conflicted && p.trusted() {
 		p.room += roomPerConflict
+		p.open.conflicts++
 	}
 	if p.room--; p.room == 0 {
 		w.closePool()

@@ -38,6 +38,7 @@ type runScalars struct {
 	mixed     bool // its members waited for such a run, and so may have none either
 	hindered  bool // a callback had to wait for a key
 	keys      int
+	conflicts int  // members that came to the pool through one
 	successor *run // calls that wait for this run's keys
 	reruns    int
 
