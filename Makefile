@@ -24,6 +24,7 @@ package: build $(NFPM)
 
 test:
 	scripts/install-deps test
+	scripts/install-ioredis
 	CGO_ENABLED=1 go test -race -tags verbs ./...
 	# The models, most of the simulator's seeds and the largest inputs are too slow for the race detector.
 	CGO_ENABLED=1 go test -tags verbs ./compute ./internal/model ./internal/sim/clustersim

@@ -2,7 +2,9 @@ package resp
 
 import (
 	"errors"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"sync"
@@ -47,6 +49,19 @@ func TestRedisBenchmark(t *testing.T) {
 		t.Fatal(output)
 	}
 	dial(t, server.address).check("get counter:__rand_int__;hlen myhash", "$500", ":1")
+}
+
+func TestIoredis(t *testing.T) {
+	needProgram(t, "node")
+	modules := filepath.Join(must(os.UserCacheDir()), "hdtx", "ioredis", "node_modules")
+	if _, err := os.Stat(modules); err != nil {
+		t.Skip("ioredis is not installed: run scripts/install-ioredis")
+	}
+	cmd := exec.CommandContext(t.Context(), "node", "testdata/ioredis.js", strconv.Itoa(startServer(t, Config{}).Addr().Port))
+	cmd.Env = append(os.Environ(), "NODE_PATH="+modules)
+	if output, err := cmd.CombinedOutput(); err != nil || string(output) != "ok\n" {
+		t.Fatalf("%v\n%s", err, output)
+	}
 }
 
 func TestGoRedis(t *testing.T) {
