@@ -157,6 +157,40 @@ func TestLargestTransactions(t *testing.T) {
 	}
 }
 
+// Over so many pages, hundreds of records share a lock word with another.
+func TestReadsAndWritesUnderOneLockWordNeedNoRetry(t *testing.T) {
+	const records = 30_000
+	db := throwAway(t, onePool(128<<20))
+	table := newTable(t, db, "t")
+	fill(t, table, records, make([]byte, 1000))
+	keys := make([]compute.Key, records)
+	for i := range keys {
+		keys[i] = compute.Key{Table: table, Key: number(i), Write: i*i%7 < 2}
+	}
+	job := &compute.Job{Keys: keys, Run: func(tx *compute.Tx) (err error) {
+		for i := 0; i < records && err == nil; i++ {
+			if _, err = tx.Get(table, number(i)); err == nil && keys[i].Write {
+				err = tx.Put(table, number(i), number(i))
+			}
+		}
+		return err
+	}}
+	check(t, runJob(db, job))
+	for tries := 0; job.Retries > 0; tries++ { // The allocator may have held one of the words.
+		if check(t, runJob(db, job)); tries == 3 {
+			t.Fatal("a transaction with no rival is always retried")
+		}
+	}
+	check(t, db.View(background, func(tx *compute.Tx) error {
+		for key, value := range tx.All(table) {
+			if i := asNumber(key); keys[i].Write && asNumber(value) != i || !keys[i].Write && asNumber(value) != 0 {
+				t.Errorf("key %d has %d", i, asNumber(value))
+			}
+		}
+		return tx.Err()
+	}))
+}
+
 func TestScanSplitsUpLargeValues(t *testing.T) {
 	db := throwAway(t, onePool(512<<20))
 	table := newTable(t, db, "t")

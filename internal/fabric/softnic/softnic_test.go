@@ -88,12 +88,19 @@ func FuzzRequestStaysInBounds(f *testing.F) {
 	f.Add(uint8(fabric.Read), uint64(0), ^uint32(3), uint32(8), uint32(0))
 	f.Add(uint8(fabric.Read), uint64(64), uint32(0), uint32(0), uint32(0))
 	f.Add(uint8(fabric.FetchAdd), uint64(64), uint32(0), uint32(8), uint32(1))
+	f.Add(uint8(fabric.Read), uint64(0), uint32(56), uint32(16), uint32(0))
+	f.Add(uint8(fabric.Write), uint64(56), uint32(0), uint32(16), uint32(0))
+	f.Add(uint8(fabric.FetchAdd), uint64(0), uint32(0), uint32(16), uint32(0))
 	f.Fuzz(func(t *testing.T, op uint8, remote uint64, local, length, buffer uint32) {
 		const size = 64
 		memory := Pages(3 * size)
 		port := admit(t, memory[size:2*size])
 		r := fabric.Request{Op: fabric.Op(op), Remote: remote, Local: local, Length: length, Buffer: buffer, Operand: 1, Swap: 1}
-		ran := port.Run([]fabric.Request{r}, Buffers{bytes.Repeat([]byte{1}, size)})
+		buffers := Buffers{bytes.Repeat([]byte{1}, 2*size)[:size]}
+		ran := port.Run([]fabric.Request{r}, buffers)
+		if legal := buffers.Local(&r) != nil && InBounds(port.Region(), &r); ran != legal {
+			t.Fatalf("%+v: ran %v, legal %v", r, ran, legal)
+		}
 		end := new(big.Int).Add(new(big.Int).SetUint64(remote), big.NewInt(int64(length)))
 		if ran && r.Op != fabric.Send && end.Cmp(big.NewInt(size)) > 0 || ran != (port.Err() == nil) {
 			t.Fatalf("%+v: ran %v, error %v", r, ran, port.Err())
