@@ -35,7 +35,7 @@ func TestCallsThatWaitedForAPooledRunDoNotWaitLongForEachOther(t *testing.T) {
 	first := r.submitWriters(2)
 	r.Flush()
 	second := r.submitWriters(2)
-	r.pool.credit = runsPerStep
+	r.pool.credit = memberCost
 	for _, call := range []*Call{first[1], second[1]} {
 		if !r.pass(time.Second, busy) {
 			t.Fatal("a call on key 1 has waited a second for the lock on key 0")

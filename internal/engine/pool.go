@@ -1,13 +1,17 @@
 package engine
 
-import "github.com/hdtx/hdtx/internal/store"
+import (
+	"time"
+
+	"github.com/hdtx/hdtx/internal/store"
+)
 
 // Calls that arrive together and declare only writes share a run even with no key in common. Their requests
 // go with one doorbell anyway, and one transaction costs less than several. But whatever holds up one member
-// holds up all. So the pool grows slowly while its runs go through unhindered, and shrinks when one does not.
+// holds up all. So the pool grows while its runs go through unhindered, and shrinks when one does not.
 //
-// Under skew it pays to be larger: many small runs would each hold a hot key that the others want.
-// So each member that came to the pool through a conflict makes room for several more.
+// Under skew, many small runs would each hold a hot key that the others want. So each member that came to
+// the pool through a conflict makes room for several more, and extra rounds do not outweigh that.
 
 const (
 	// memberCost is how many members of unhindered runs make room for one more.
@@ -15,6 +19,8 @@ const (
 	maxCredit         = (maxRunMembers - 1) * memberCost
 	roomPerConflict   = 4
 	uncontendedRounds = 2
+	heavyBytes        = 32 << 10 // well within what a log ring takes
+	heavyTime         = time.Millisecond
 )
 
 type pool struct {
@@ -24,25 +30,30 @@ type pool struct {
 }
 
 // learn takes note of a pooled run that has ended.
-func (p *pool) learn(r *run, rounds, retries int) {
+func (p *pool) learn(r *run, rounds, retries int, heavy bool) {
 	if p.open == r {
 		p.open = nil
 	}
+	shrunk := max(p.credit*3/4, min(p.credit, memberCost))
 	switch {
 	case retries > 0 || r.hindered || r.revoked > 0:
 		p.credit /= 4
+	case heavy:
+		p.credit = shrunk
 	case rounds > uncontendedRounds:
-		p.credit = min(max(p.credit*3/4, min(p.credit, memberCost))+r.conflicts*roomPerConflict*memberCost, maxCredit)
+		p.credit = min(shrunk+r.conflicts*roomPerConflict*memberCost, maxCredit)
 	default:
 		p.credit = min(p.credit+len(r.members), maxCredit)
 	}
 }
 
+// heavy reports whether a run that is ending was so large or so slow that sharing it saved nothing worth its locks.
+func (w *Worker) heavy(r *run) bool {
+	return r.txn.Written() > heavyBytes || w.now-r.begunAt > heavyTime+4*w.c.CommitTime()
+}
+
 // trusted reports whether pooled runs have lately met nothing worse than an extra round.
 func (p *pool) trusted() bool { return p.credit >= memberCost }
-
-// Gathering reports whether the open pool is the only run begun since Flush. More calls are then likely to join it, and should be submitted first.
-func (w *Worker) Gathering() bool { return w.pool.open != nil && w.begun == 1 }
 
 func (w *Worker) addToPool(c *Call, conflicted bool) {
 	p := &w.pool
@@ -68,6 +79,6 @@ func (w *Worker) addToPool(c *Call, conflicted bool) {
 func (w *Worker) closePool() {
 	if r := w.pool.open; r != nil {
 		w.pool.open = nil
-		w.advance(r)
+		w.launch(r)
 	}
 }

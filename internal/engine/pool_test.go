@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strconv"
 	"testing"
+	"time"
 )
 
 // pooledRig has a full pool's credit, and a cached address for each of the keys "0" to "9".
@@ -62,5 +63,31 @@ func TestABlockedCallbackSoonLetsThePoolGoOn(t *testing.T) {
 	r.put(calls[0], "0")
 	if r.await(calls[0], End); calls[0].Err != nil || calls[1].Err != nil || r.pool.credit >= credit {
 		t.Fatalf("the calls ended with %v and %v, and the credit went from %d to %d", calls[0].Err, calls[1].Err, credit, r.pool.credit)
+	}
+}
+
+func TestThePoolGrowsOnlyWithLightRuns(t *testing.T) {
+	for _, run := range []struct {
+		valueSize int
+		takes     time.Duration
+		grows     bool
+	}{{0, 0, true}, {heavyBytes / 4, 0, false}, {0, 2 * heavyTime, false}} {
+		r := pooledRig(t)
+		for range 2 { // The first time, the records move to larger slots.
+			r.pool.credit = maxCredit / 2
+			calls := r.submitWriters(8)
+			for _, call := range calls {
+				r.await(call, Start)
+				r.Return(call, call.Txn().Put(r.table, call.Keys[0].Key, make([]byte, run.valueSize)))
+				r.SetTime(r.now + run.takes/8)
+			}
+			for _, call := range calls {
+				r.await(call, End)
+			}
+			r.until(r.Quiet)
+		}
+		if grew := r.pool.credit > maxCredit/2; grew != run.grows {
+			t.Errorf("%+v: the credit went from %d to %d", run, maxCredit/2, r.pool.credit)
+		}
 	}
 }

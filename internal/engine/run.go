@@ -245,7 +245,7 @@ func (w *Worker) finish(r *run) {
 		w.router.learn(&r.txn, w.now)
 	}
 	if r.pooled {
-		w.pool.learn(r, rounds, retries)
+		w.pool.learn(r, rounds, retries, w.heavy(r))
 	}
 	r.txn.End()
 	last := w.active[len(w.active)-1]

@@ -13,8 +13,9 @@ const (
 	// A run is bounded so that other workers get their turn at its locks.
 	maxRunMembers = 128
 	maxRunKeys    = 1024
-	// maxDeferrals is how often a call that has waited for one run may be sent to wait for another.
-	maxDeferrals = 2
+	// A call that has waited for one run may be sent to wait for any other freeDeferrals times, and then only to join
+	// a larger crowd. Were it to start instead, many small runs would hold their keys while they queue for the hottest.
+	freeDeferrals, maxDeferrals = 2, 16
 	// maxRedeclared is the most keys that are added to a call.
 	maxRedeclared = 64
 )
@@ -69,7 +70,7 @@ func (w *Worker) schedule(c *Call) {
 	}
 }
 
-// obstacle returns a run that has begun to lock one of the call's keys, if there is one. If not, it reports
+// obstacle returns the run with the largest crowd among those that have begun to lock one of the call's keys. It also reports
 // whether the call has keys and has declared them all for writing, and whether the open pool has one of them.
 func (w *Worker) obstacle(c *Call) (ahead *run, writesAll, meetsPool bool) {
 	writesAll = len(c.Keys) > 0
@@ -82,13 +83,14 @@ func (w *Worker) obstacle(c *Call) (ahead *run, writesAll, meetsPool bool) {
 	w.intents.catchUp()
 	for i := range c.Keys {
 		if r := w.intents.holder(c.Keys[i].hash); r != nil {
-			if r != w.pool.open {
-				return r, false, false
+			if r == w.pool.open {
+				meetsPool = true
+			} else if ahead == nil || r != ahead && r.crowd() > ahead.crowd() {
+				ahead = r
 			}
-			meetsPool = true
 		}
 	}
-	return nil, writesAll, meetsPool
+	return ahead, writesAll, meetsPool
 }
 
 // redeclare treats the first locks that a callback asks for as if they had been declared. If one is
@@ -149,7 +151,9 @@ func (w *Worker) queueBehind(ahead *run, c *Call) {
 
 // handOn drops a run's intents and starts its successor, whose members have waited for the given rounds.
 func (w *Worker) handOn(r *run, rounds int) {
-	r.serial++
+	if r.serial++; w.convoy == r {
+		w.convoy = nil
+	}
 	next := r.successor
 	if next == nil {
 		return
@@ -160,12 +164,12 @@ func (w *Worker) handOn(r *run, rounds int) {
 			c.Rounds += rounds
 		}
 	}
-	options := store.Options{ReadOnly: true}
+	options, crowd := store.Options{ReadOnly: true}, next.crowd()
 	kept := next.members[:0]
 	for i, c := range next.members {
 		mayLeave := len(kept) > 0 || i < len(next.members)-1 || next.successor == nil
 		switch ahead, writesAll, _ := w.obstacle(c); {
-		case mayLeave && ahead != nil && c.deferrals < maxDeferrals:
+		case mayLeave && ahead != nil && c.deferrals < maxDeferrals && (c.deferrals < freeDeferrals || ahead.crowd() >= crowd):
 			// One member that waited for a lock would hold up the others, and every call that wants their keys.
 			c.deferrals++
 			c.Rounds -= ahead.txn.Rounds()
@@ -185,5 +189,13 @@ func (w *Worker) handOn(r *run, rounds int) {
 	for i := range kept {
 		w.declare(next, i)
 	}
-	w.advance(next)
+	w.launch(next)
+}
+
+// crowd counts the calls in a run and behind it.
+func (r *run) crowd() (calls int) {
+	for ; r != nil; r = r.successor {
+		calls += len(r.members)
+	}
+	return calls
 }

@@ -4,7 +4,7 @@
 //
 //  1. Poll, then read the clock, then Advance.
 //  2. Take each turn from NextTurn. A callback that has the turn hands it back with Fetch or Return.
-//  3. Read the clock, SetTime, and Submit the calls that had arrived before.
+//  3. Read the clock, SetTime, and Submit the calls that had arrived before. Admits and Gathering advise how many.
 //  4. Flush.
 package engine
 
@@ -131,13 +131,13 @@ type Worker struct {
 
 	intents *intents // nil without the scheduler
 	pool    pool
-	router  *router // nil without the scheduler, or with one shard
-	held    []*Call // submitted while paused
-	active  []*run
-	begun   int // runs, since Flush
-	ready   scratch.Queue[*run]
-	turns   scratch.Queue[Turn]
-	spare   scratch.Pool[run]
+	admission
+	router *router // nil without the scheduler, or with one shard
+	held   []*Call // submitted while paused
+	active []*run
+	ready  scratch.Queue[*run]
+	turns  scratch.Queue[Turn]
+	spare  scratch.Pool[run]
 
 	nextPatrol time.Duration
 }
@@ -269,6 +269,9 @@ func (w *Worker) NextTimer() time.Duration {
 		return next
 	case w.ready.Len()+len(w.held) > 0 || w.pool.open != nil || w.Store.Runnable():
 		return w.now
+	}
+	if !w.Admits() {
+		next = min(next, w.convoyUntil)
 	}
 	return min(next, w.c.NextTimer())
 }

@@ -107,6 +107,9 @@ func (t *Txn) Wish(i int) Wish {
 	return Wish{e.table, e.key, e.hash, e.lock}
 }
 
+// Written returns the bytes of the keys and values that the transaction writes.
+func (t *Txn) Written() int { return t.written }
+
 // Failures returns how many attempts have lost a race.
 func (t *Txn) Failures() int { return t.failures }
 
