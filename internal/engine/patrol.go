@@ -151,6 +151,7 @@ func (w *Worker) revoke(r *run, reason error) {
 // fail ends a run whose writes are not applied, or not known to be. The error may be any one
 // member's doing, so if there are several, each runs again alone.
 func (w *Worker) fail(r *run, err error) {
+	r.hindered = r.hindered || r.shared
 	w.finish(r)
 	for _, c := range r.members {
 		switch {

@@ -91,3 +91,12 @@ func TestThePoolGrowsOnlyWithLightRuns(t *testing.T) {
 		}
 	}
 }
+
+func TestThePoolShrinksWhenAMemberMakesAllRunAlone(t *testing.T) {
+	r := pooledRig(t)
+	first := r.submitWriters(3)[0]
+	r.await(first, Start)
+	if r.Return(first, first.Txn().Fail(errFatal)); r.pool.credit > maxCredit/2 {
+		t.Errorf("the credit went from %d to %d", maxCredit, r.pool.credit)
+	}
+}

@@ -36,7 +36,7 @@ type runScalars struct {
 	shared    bool
 	pooled    bool // calls with no key in common could join it
 	mixed     bool // its members waited for such a run, and so may have none either
-	hindered  bool // a callback had to wait for a key
+	hindered  bool // a callback had to wait for a key, or the members had to part
 	keys      int
 	conflicts int  // members that came to the pool through one
 	successor *run // calls that wait for this run's keys
