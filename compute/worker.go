@@ -92,7 +92,7 @@ func (w *worker) drive(r *runner) {
 		if w.filled.Load() {
 			w.receive()
 		}
-		for more := true; more && w.backlog.Len() > 0 && w.engine.Admits(); more = w.engine.Gathering() {
+		for more := true; more && w.backlog.Len() > 0; more = w.engine.Gathering() {
 			w.admit()
 		}
 		w.engine.Flush()
@@ -111,7 +111,7 @@ func (w *worker) drive(r *runner) {
 			w.activeAt = w.now
 			w.logRepairs()
 			w.noteSpeed()
-		} else if !w.filled.Load() && (w.backlog.Len() == 0 || !w.engine.Admits()) {
+		} else if !w.filled.Load() && w.backlog.Len() == 0 {
 			w.idle()
 		}
 	}
@@ -219,7 +219,7 @@ func (w *worker) admit() {
 		w.engine.Anticipate(&c.Call)
 		keys += max(len(c.Keys), 2)
 	}
-	for ; count > 0 && w.engine.Admits(); count-- {
+	for range count {
 		w.engine.Submit(&w.backlog.Pop().Call)
 		w.flushIfFull()
 	}

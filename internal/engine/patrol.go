@@ -40,24 +40,10 @@ func (w *Worker) reasonToEnd(c *Call) error {
 // patrol ends the calls that have a reason to end, and takes locks back from callbacks that block.
 func (w *Worker) patrol() {
 	w.nextPatrol = w.now + patrolInterval
-	ended := func(c *Call) bool {
-		err := w.reasonToEnd(c)
-		if err != nil {
-			c.Rounds = max(c.Rounds, 0)
-			w.end(c, err)
-		}
-		return err != nil
-	}
-	w.held = slices.DeleteFunc(w.held, ended)
+	w.held = slices.DeleteFunc(w.held, func(c *Call) bool { return w.dismiss(c, 0) })
 	for _, r := range w.active {
-		for before := r; before.successor != nil; {
-			next := before.successor
-			if next.members = slices.DeleteFunc(next.members, ended); len(next.members) > 0 {
-				before = next
-				continue
-			}
-			before.successor = next.successor
-			w.recycle(next)
+		if l := r.line; l != nil {
+			l.Delete(func(c *Call) bool { return w.dismiss(c, l.rounds+r.txn.Rounds()) })
 		}
 	}
 	// Ending a run moves a later one into its slot, and starting one adds it at the end.
@@ -66,6 +52,16 @@ func (w *Worker) patrol() {
 			w.inspect(w.active[i])
 		}
 	}
+}
+
+// dismiss ends a waiting call if it has a reason to end, and reports whether it had.
+func (w *Worker) dismiss(c *Call, uncountedRounds int) bool {
+	err := w.reasonToEnd(c)
+	if err != nil {
+		c.Rounds += uncountedRounds
+		w.end(c, err)
+	}
+	return err != nil
 }
 
 func (r *run) allowance() time.Duration {
@@ -89,20 +85,16 @@ func (w *Worker) inspect(r *run) {
 
 // unpool schedules a run's members, and the calls that wait for it, one by one. They regroup by their keys.
 func (w *Worker) unpool(r *run) {
-	waiting, rounds := r.successor, r.txn.Rounds()
-	r.successor, r.hindered = nil, true
+	waiting := r.takeLine(r.txn.Rounds())
+	r.hindered = true
 	for _, c := range r.members {
 		c.unpooled = true
 	}
 	w.interrupt(r, errUnpooled)
-	for waiting != nil {
-		for _, c := range waiting.members {
-			c.Rounds, c.unpooled = c.Rounds+rounds, true
-			w.schedule(c)
-		}
-		next := waiting.successor
-		w.recycle(waiting)
-		waiting = next
+	for waiting != nil && waiting.Len() > 0 {
+		c := waiting.next()
+		c.unpooled = true
+		w.schedule(c)
 	}
 }
 

@@ -55,6 +55,9 @@ func (w *Worker) heavy(r *run) bool {
 // trusted reports whether pooled runs have lately met nothing worse than an extra round.
 func (p *pool) trusted() bool { return p.credit >= memberCost }
 
+// Gathering reports whether every call since Flush has joined the open pool. More are then likely to, and should be submitted first.
+func (w *Worker) Gathering() bool { return w.pool.open != nil && w.strands == 1 }
+
 func (w *Worker) addToPool(c *Call, conflicted bool) {
 	p := &w.pool
 	if p.open != nil && !p.open.hasRoom(c) {
@@ -70,7 +73,7 @@ func (w *Worker) addToPool(c *Call, conflicted bool) {
 		p.room += roomPerConflict
 		p.open.conflicts++
 	}
-	if p.room--; p.room == 0 {
+	if p.room--; p.room == 0 || len(p.open.members) == maxRunMembers {
 		w.closePool()
 	}
 }
@@ -79,6 +82,6 @@ func (w *Worker) addToPool(c *Call, conflicted bool) {
 func (w *Worker) closePool() {
 	if r := w.pool.open; r != nil {
 		w.pool.open = nil
-		w.launch(r)
+		w.advance(r)
 	}
 }

@@ -38,8 +38,8 @@ type runScalars struct {
 	mixed     bool // its members waited for such a run, and so may have none either
 	hindered  bool // a callback had to wait for a key, or the members had to part
 	keys      int
-	conflicts int  // members that came to the pool through one
-	successor *run // calls that wait for this run's keys
+	conflicts int   // members that came to the pool through one
+	line      *line // nil until a call waits for this run's keys
 	reruns    int
 
 	begunAt  time.Duration
@@ -66,7 +66,7 @@ func (w *Worker) enqueue(r *run) {
 
 // begin makes a run active, with no keys yet.
 func (w *Worker) begin(r *run, options store.Options) {
-	w.begun++
+	w.strands++
 	w.activate(r, starting)
 	r.txn.Begin(w.Store, options, r.wake)
 }
@@ -235,7 +235,7 @@ func (w *Worker) end(c *Call, err error) {
 	w.turns.Push(Turn{c, End})
 }
 
-// finish gives up what the run holds, and starts its successor.
+// finish gives up what the run holds, and starts the calls behind it.
 func (w *Worker) finish(r *run) {
 	rounds, retries := r.txn.Rounds(), max(r.reruns, r.txn.Failures())
 	for _, c := range r.members {

@@ -1,7 +1,5 @@
 package engine
 
-import "github.com/hdtx/hdtx/internal/store"
-
 // The scheduler keeps conflicts between one worker's transactions off the network. A run records
 // an intent on each key that its members have declared for writing. A call that meets an intent
 // does not queue for the remote lock: it joins the run that starts when that one ends. So however
@@ -13,9 +11,6 @@ const (
 	// A run is bounded so that other workers get their turn at its locks.
 	maxRunMembers = 128
 	maxRunKeys    = 1024
-	// A call that has waited for one run may be sent to wait for any other freeDeferrals times, and then only to join
-	// a larger crowd. Were it to start instead, many small runs would hold their keys while they queue for the hottest.
-	freeDeferrals, maxDeferrals = 2, 16
 	// maxRedeclared is the most keys that are added to a call.
 	maxRedeclared = 64
 )
@@ -35,7 +30,9 @@ func (w *Worker) Submit(c *Call) {
 	if !c.moved {
 		c.Rounds, c.Retries = 0, 0
 	}
-	w.schedule(c)
+	if w.schedule(c); c.run == nil {
+		w.strands++
+	}
 }
 
 func (w *Worker) schedule(c *Call) {
@@ -61,7 +58,6 @@ func (w *Worker) schedule(c *Call) {
 	}
 	switch ahead, writesAll, meetsPool := w.obstacle(c); {
 	case ahead != nil:
-		c.Rounds -= ahead.txn.Rounds() // It waits only for the rest of them.
 		w.queueBehind(ahead, c)
 	case (writesAll || meetsPool) && !c.unpooled:
 		w.addToPool(c, meetsPool)
@@ -136,66 +132,3 @@ func (r *run) hasRoom(c *Call) bool {
 }
 
 func (r *run) add(c *Call) { r.members, r.keys = append(r.members, c), r.keys+len(c.Keys) }
-
-func (w *Worker) queueBehind(ahead *run, c *Call) {
-	for {
-		if ahead.successor == nil {
-			ahead.successor = w.newRun()
-		}
-		if ahead = ahead.successor; ahead.hasRoom(c) {
-			ahead.add(c)
-			return
-		}
-	}
-}
-
-// handOn drops a run's intents and starts its successor, whose members have waited for the given rounds.
-func (w *Worker) handOn(r *run, rounds int) {
-	if r.serial++; w.convoy == r {
-		w.convoy = nil
-	}
-	next := r.successor
-	if next == nil {
-		return
-	}
-	r.successor, next.mixed = nil, r.mixed || r.pooled && r.shared
-	for waiting := next; waiting != nil; waiting = waiting.successor {
-		for _, c := range waiting.members {
-			c.Rounds += rounds
-		}
-	}
-	options, crowd := store.Options{ReadOnly: true}, next.crowd()
-	kept := next.members[:0]
-	for i, c := range next.members {
-		mayLeave := len(kept) > 0 || i < len(next.members)-1 || next.successor == nil
-		switch ahead, writesAll, _ := w.obstacle(c); {
-		case mayLeave && ahead != nil && c.deferrals < maxDeferrals && (c.deferrals < freeDeferrals || ahead.crowd() >= crowd):
-			// One member that waited for a lock would hold up the others, and every call that wants their keys.
-			c.deferrals++
-			c.Rounds -= ahead.txn.Rounds()
-			w.queueBehind(ahead, c)
-		case writesAll && !c.unpooled && next.successor == nil && w.pool.trusted():
-			w.addToPool(c, true)
-		default:
-			kept, options.ReadOnly = append(kept, c), options.ReadOnly && c.ReadOnly
-		}
-	}
-	clear(next.members[len(kept):])
-	if next.members = kept; len(kept) == 0 {
-		w.recycle(next)
-		return
-	}
-	w.begin(next, options)
-	for i := range kept {
-		w.declare(next, i)
-	}
-	w.launch(next)
-}
-
-// crowd counts the calls in a run and behind it.
-func (r *run) crowd() (calls int) {
-	for ; r != nil; r = r.successor {
-		calls += len(r.members)
-	}
-	return calls
-}

@@ -53,3 +53,51 @@ func TestSkewedWritersFormLargeRuns(t *testing.T) {
 		}
 	}
 }
+
+func (r *rig) writer(key string) *Call {
+	return &Call{Ctx: context.Background(), Keys: []Key{{Table: r.table, Key: []byte(key), Write: true}}}
+}
+
+func TestTwoLinesForOneKeyBecomeOne(t *testing.T) {
+	const each = 20 * maxRunMembers
+	r := pooledRig(t)
+	before, trips := r.Stats.Commits, 0
+	for range 2 {
+		for range each {
+			r.Submit(r.writer("0"))
+			r.Flush()
+		}
+		*r.intents = intents{} // As when another key takes the slot.
+	}
+	for ; r.Stats.Commits-before < 2*each; trips++ {
+		r.Flush()
+		r.Poll()
+		r.Advance(r.now + 10*time.Microsecond)
+		for turn, ok := r.NextTurn(); ok; turn, ok = r.NextTurn() {
+			if turn.Step == Start {
+				r.put(turn.Call, "0")
+			}
+		}
+	}
+	if fullRuns := 2 * each / maxRunMembers; trips > 5*fullRuns/2 {
+		t.Errorf("%d round trips for what fits in %d runs", trips, fullRuns)
+	}
+}
+
+func TestGatheringEndsWithTheFirstCallThatDoesNotJoinThePool(t *testing.T) {
+	for name, stray := range map[string]func(*rig) *Call{
+		"it waits":      func(r *rig) *Call { return r.writer("0") },
+		"it runs alone": func(*rig) *Call { return &Call{Ctx: context.Background()} },
+	} {
+		r := pooledRig(t)
+		r.start(context.Background(), "0")
+		r.Flush()
+		if r.Submit(r.writer("1")); !r.Gathering() {
+			t.Fatal("an open pool does not gather")
+		}
+		r.Submit(stray(r))
+		if r.Submit(r.writer("2")); r.Gathering() {
+			t.Errorf("the worker still asks for more calls after one that strayed: %s", name)
+		}
+	}
+}

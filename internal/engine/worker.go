@@ -4,7 +4,7 @@
 //
 //  1. Poll, then read the clock, then Advance.
 //  2. Take each turn from NextTurn. A callback that has the turn hands it back with Fetch or Return.
-//  3. Read the clock, SetTime, and Submit the calls that had arrived before. Admits and Gathering advise how many.
+//  3. Read the clock, SetTime, and Submit the calls that had arrived before. Gathering advises how many.
 //  4. Flush.
 package engine
 
@@ -131,13 +131,15 @@ type Worker struct {
 
 	intents *intents // nil without the scheduler
 	pool    pool
-	admission
-	router *router // nil without the scheduler, or with one shard
-	held   []*Call // submitted while paused
-	active []*run
-	ready  scratch.Queue[*run]
-	turns  scratch.Queue[Turn]
-	spare  scratch.Pool[run]
+	strands int     // since Flush: runs begun, and calls that joined none
+	router  *router // nil without the scheduler, or with one shard
+	held    []*Call // submitted while paused
+	active  []*run
+	ready   scratch.Queue[*run]
+	turns   scratch.Queue[Turn]
+	spare   scratch.Pool[run]
+
+	spareLines scratch.Pool[line]
 
 	nextPatrol time.Duration
 }
@@ -246,7 +248,7 @@ func (w *Worker) NextTurn() (Turn, bool) {
 // Flush posts the requests that have gathered.
 func (w *Worker) Flush() {
 	w.closePool()
-	if w.begun = 0; w.paused {
+	if w.strands = 0; w.paused {
 		return
 	}
 	w.c.Flush()
@@ -270,15 +272,12 @@ func (w *Worker) NextTimer() time.Duration {
 	case w.ready.Len()+len(w.held) > 0 || w.pool.open != nil || w.Store.Runnable():
 		return w.now
 	}
-	if !w.Admits() {
-		next = min(next, w.convoyUntil)
-	}
 	return min(next, w.c.NextTimer())
 }
 
 // Shrink gives back the memory that was kept for reuse. Call it when the worker has been idle for a while.
 func (w *Worker) Shrink() {
-	w.active, w.spare = append([]*run(nil), w.active...), scratch.Pool[run]{}
+	w.active, w.spare, w.spareLines = append([]*run(nil), w.active...), scratch.Pool[run]{}, scratch.Pool[line]{}
 	if w.intents != nil {
 		*w.intents = intents{}
 	}

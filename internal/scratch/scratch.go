@@ -116,8 +116,11 @@ func (x *Index) growAndAdd(key uint64) (number int, isNew bool) {
 	if len(x.keys) == 0 {
 		x.keys = append(x.keys, x.few[:]...)
 	}
-	room := 1 << bits.Len(uint(max(2*x.count, x.lastCount)))
-	x.keys = slices.Grow(x.keys, room-len(x.keys))[:room]
+	room := 1 << bits.Len(uint(max(x.count, x.lastCount-1)))
+	if room > cap(x.keys) {
+		x.keys = append(make([]uint64, 0, room), x.keys...)
+	}
+	x.keys = x.keys[:room]
 	x.slots = slices.Grow(x.slots[:0], slotsPerKey*room)[:slotsPerKey*room]
 	clear(x.slots)
 	for i, k := range x.keys[:x.count] {
@@ -137,9 +140,10 @@ func (x *Index) slot(key uint64) *int32 {
 // Reset empties the index.
 func (x *Index) Reset() {
 	if len(x.keys) > 0 {
-		x.lastCount = min(x.count, keptElements/slotsPerKey-1)
-		Empty(&x.keys)
-		Empty(&x.slots)
+		x.lastCount = min(x.count, keptElements)
+		if Empty(&x.keys); x.keys == nil {
+			x.slots = nil
+		}
 	}
 	x.count = 0
 }
