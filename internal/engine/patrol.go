@@ -11,6 +11,8 @@ import (
 
 const (
 	patrolInterval = 5 * time.Millisecond
+	// sweepPause, for each waiting call, is the least time between two looks at them, so that a long line cannot take up the worker.
+	sweepPause = 2 * time.Microsecond
 	// callbackAllowance is how long a callback may keep its locks without asking for anything.
 	// It doubles each time that it is used up, so that a slow transaction still finishes.
 	callbackAllowance = 25 * time.Millisecond
@@ -40,11 +42,8 @@ func (w *Worker) reasonToEnd(c *Call) error {
 // patrol ends the calls that have a reason to end, and takes locks back from callbacks that block.
 func (w *Worker) patrol() {
 	w.nextPatrol = w.now + patrolInterval
-	w.held = slices.DeleteFunc(w.held, func(c *Call) bool { return w.dismiss(c, 0) })
-	for _, r := range w.active {
-		if l := r.line; l != nil {
-			l.Delete(func(c *Call) bool { return w.dismiss(c, l.rounds+r.txn.Rounds()) })
-		}
+	if w.now >= w.nextSweep || w.closed {
+		w.sweep()
 	}
 	// Ending a run moves a later one into its slot, and starting one adds it at the end.
 	for i := len(w.active) - 1; i >= 0; i-- {
@@ -52,6 +51,19 @@ func (w *Worker) patrol() {
 			w.inspect(w.active[i])
 		}
 	}
+}
+
+// sweep dismisses the calls that wait for a run or for an epoch.
+func (w *Worker) sweep() {
+	w.held = slices.DeleteFunc(w.held, func(c *Call) bool { return w.dismiss(c, 0) })
+	waiting := len(w.held)
+	for _, r := range w.active {
+		if l := r.line; l != nil {
+			l.Delete(func(c *Call) bool { return w.dismiss(c, l.rounds+r.txn.Rounds()) })
+			waiting += l.Len()
+		}
+	}
+	w.nextSweep = w.now + time.Duration(waiting)*sweepPause
 }
 
 // dismiss ends a waiting call if it has a reason to end, and reports whether it had.

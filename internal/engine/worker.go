@@ -141,7 +141,7 @@ type Worker struct {
 
 	spareLines scratch.Pool[line]
 
-	nextPatrol time.Duration
+	nextPatrol, nextSweep time.Duration
 }
 
 // New returns a worker that is suspended.
