@@ -18,16 +18,12 @@ const (
 	// A worker has slack if it was idle for over minIdle of the latest slackPeriod.
 	slackPeriod = 4 * time.Millisecond
 	minIdle     = slackPeriod / 5
-	// While one in stayShare of the latest drawnMemory calls has a hot key here, the others do not go home:
-	// they would soon be back, and two moves cost more than a call.
-	stayShare, drawnMemory = 3, 256
 )
 
 type router struct {
 	*Shards
 	shard   int
 	runs    uint32
-	drawn   int         // a moving sum, to which each call with a hot key here adds drawnMemory
 	strikes [512]strike // direct-mapped
 
 	worked, hasSlack bool
@@ -78,20 +74,10 @@ func (r *router) moves(c *Call, now time.Duration) bool {
 	if c.moved {
 		return false
 	}
-	var h heat
-	if r.anyHot(now) {
-		h = r.gather(c.Keys, now)
-	}
-	if r.drawn -= r.drawn / drawnMemory; h != 0 && h.shard() == r.shard {
-		r.drawn += drawnMemory
-	}
-	switch {
-	case h != 0:
-		c.Shard = h.shard()
-	case r.drawn > drawnMemory*drawnMemory/stayShare:
-		c.Shard = r.shard
-	default:
-		c.Shard = c.Home
+	if c.Shard = c.Home; r.anyHot(now) {
+		if h := r.gather(c.Keys, now); h != 0 {
+			c.Shard = h.shard()
+		}
 	}
 	c.moved = c.Shard != r.shard
 	return c.moved

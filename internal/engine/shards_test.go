@@ -82,21 +82,15 @@ func TestRareMeetingsDoNotMergeGroupsOfHotKeys(t *testing.T) {
 	}
 }
 
-func TestColdCallsStayOnlyOnAShardThatDrawsMany(t *testing.T) {
-	for hotEvery, wantMoves := range map[int]bool{2: false, 10: true} {
-		r := &router{Shards: NewShards(4), shard: 1}
-		hash := hotOn(r.Shards, 1, 1)
-		for i := range 10 * drawnMemory {
-			c := &Call{Home: 2}
-			if i%hotEvery == 0 {
-				c.Keys = writing(hash)
-			}
-			if r.moves(c, time.Hour) && len(c.Keys) > 0 {
-				t.Fatal("a call left its hot key's shard")
-			}
+func TestColdCallsGoHomeHoweverManyAreHot(t *testing.T) {
+	r := &router{Shards: NewShards(4), shard: 1}
+	hash := hotOn(r.Shards, 1, 1)
+	for range 1000 {
+		if r.moves(&Call{Home: 2, Keys: writing(hash)}, time.Hour) {
+			t.Fatal("a call left its hot key's shard")
 		}
-		if moves := r.moves(&Call{Home: 2}, time.Hour); moves != wantMoves {
-			t.Errorf("with one hot call in %d, a cold one moves: %v", hotEvery, moves)
-		}
+	}
+	if cold := (&Call{Home: 2}); !r.moves(cold, time.Hour) || cold.Shard != 2 {
+		t.Error("a cold call stays on the busy shard")
 	}
 }
