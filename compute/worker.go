@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/hdtx/hdtx/fcp"
 	"github.com/hdtx/hdtx/internal/engine"
 	"github.com/hdtx/hdtx/internal/fabric"
 	"github.com/hdtx/hdtx/internal/hardware"
@@ -131,7 +132,7 @@ func (w *worker) logRepairs() {
 }
 
 func (w *worker) flushIfFull() {
-	if c := w.engine.Coordinator(); c != nil && c.Gathered() >= flushIdleAt && (c.InFlight() == 0 || c.Gathered() >= flushAt) {
+	if c := w.engine.Coordinator(); c != nil && c.Gathered() >= flushIdleAt && (c.InFlight() == 0 || c.Gathered() >= flushAt) && !c.UsesKernel() {
 		c.Flush()
 	}
 }
@@ -238,7 +239,7 @@ func (w *worker) idle() {
 		w.whenQuiet()
 		w.whenQuiet = nil
 	}
-	if expects := c != nil && c.InFlight() > 0; wait < spinTime || w.now-w.activeAt < spinTime && (expects || !w.alone && (w.servesCallers || w.now-w.movedAt < 2*spinTime)) {
+	if wait < spinTime || w.now-w.activeAt < spinTime && w.expectsNews(c) {
 		if w.alone && w.now-w.activeAt > yieldTime {
 			runtime.Gosched()
 		}
@@ -262,6 +263,14 @@ func (w *worker) idle() {
 		}
 	}
 	w.sleep(endpoint, wait)
+}
+
+// expectsNews reports whether a completion, a caller or a job is likely to come sooner than a sleeping worker would wake.
+func (w *worker) expectsNews(c *fcp.Coordinator) bool {
+	if c != nil && c.InFlight() > 0 {
+		return !c.UsesKernel()
+	}
+	return !w.alone && (w.servesCallers || w.now-w.movedAt < 2*spinTime)
 }
 
 // call runs do on the worker and waits for it. It reports whether the worker was still there to do so.

@@ -255,6 +255,9 @@ func (c *Coordinator) NextTimer() time.Duration {
 // Endpoint returns the fabric endpoint, for waiting on it.
 func (c *Coordinator) Endpoint() fabric.Endpoint { return c.endpoint }
 
+// UsesKernel reports whether that is a [fabric.KernelEndpoint].
+func (c *Coordinator) UsesKernel() bool { return c.usesKernel }
+
 // Failure returns the error that stopped the coordinator, if any, and the node that caused it.
 func (c *Coordinator) Failure() (node int, err error) { return c.failedNode, c.failure }
 

@@ -30,11 +30,12 @@ const (
 // A batch has landed when all its requests have completed on every node, and is durable when
 // the nodes have also synced it. Both happen in order, so a transaction waits for a number.
 type wire struct {
-	endpoint fabric.Endpoint
-	counters *Counters
-	links    []*link // by node index; nil if down
-	up       []*link
-	now      time.Duration
+	endpoint   fabric.Endpoint
+	usesKernel bool
+	counters   *Counters
+	links      []*link // by node index; nil if down
+	up         []*link
+	now        time.Duration
 
 	current  *batch
 	touched  uint64 // nodes with something for the current batch
@@ -124,6 +125,7 @@ func (e *event) value() uint64 { return binary.LittleEndian.Uint64(e.result) }
 
 func newWire(a Attachment, counters *Counters) wire {
 	w := wire{endpoint: a.Endpoint, counters: counters, links: make([]*link, len(a.Links)), current: &batch{number: 1}}
+	_, w.usesKernel = a.Endpoint.(fabric.KernelEndpoint)
 	for node, l := range a.Links {
 		if l.Conn != nil {
 			progress := l.Conn.Progress()

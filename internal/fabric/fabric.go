@@ -80,6 +80,9 @@ type Endpoint interface {
 	Close() error
 }
 
+// KernelEndpoint is an Endpoint whose Post and Poll are system calls. Its user does best to post seldom, and to Wait rather than poll.
+type KernelEndpoint interface{ UsesKernel() }
+
 // Conn is a reliable connection to one memory node.
 type Conn interface {
 	// Post starts a non-empty batch of any size and never blocks. It keeps no
