@@ -56,6 +56,9 @@ func (w *Worker) handOn(r *run, rounds int) {
 	next, options, crowd := w.newRun(), store.Options{ReadOnly: true}, l.Len()
 	for l.Len() > 0 && next.hasRoom(l.At(0)) {
 		c := l.next()
+		if w.dismiss(c, 0) || w.sendAway(c) {
+			continue
+		}
 		switch ahead, writesAll, _ := w.obstacle(c); {
 		case ahead != nil && c.deferrals < maxDeferrals && (c.deferrals < freeDeferrals || ahead.crowd() >= crowd):
 			// One member that waited for a lock would hold up the others, and every call that wants their keys.

@@ -16,7 +16,8 @@ const (
 	// callbackAllowance is how long a callback may keep its locks without asking for anything.
 	// It doubles each time that it is used up, so that a slow transaction still finishes.
 	callbackAllowance = 25 * time.Millisecond
-	// poolAllowance is how long calls with no key in common wait for each other's locks and reads.
+	// poolAllowance is how long calls with no key in common wait for each other's locks and reads,
+	// and how long a cancelled member waits for its run.
 	poolAllowance = 25 * time.Millisecond
 )
 
@@ -42,7 +43,7 @@ func (w *Worker) reasonToEnd(c *Call) error {
 // patrol ends the calls that have a reason to end, and takes locks back from callbacks that block.
 func (w *Worker) patrol() {
 	w.nextPatrol = w.now + patrolInterval
-	if w.now >= w.nextSweep || w.closed {
+	if w.closed || w.now-w.sweptAt >= time.Duration(w.waiting())*sweepPause {
 		w.sweep()
 	}
 	// Ending a run moves a later one into its slot, and starting one adds it at the end.
@@ -53,17 +54,24 @@ func (w *Worker) patrol() {
 	}
 }
 
-// sweep dismisses the calls that wait for a run or for an epoch.
+// waiting counts the calls that wait for a run or for an epoch.
+func (w *Worker) waiting() int {
+	calls := len(w.held)
+	for _, r := range w.active {
+		calls += r.crowd() - len(r.members)
+	}
+	return calls
+}
+
+// sweep dismisses those calls.
 func (w *Worker) sweep() {
 	w.held = slices.DeleteFunc(w.held, func(c *Call) bool { return w.dismiss(c, 0) })
-	waiting := len(w.held)
 	for _, r := range w.active {
 		if l := r.line; l != nil {
 			l.Delete(func(c *Call) bool { return w.dismiss(c, l.rounds+r.txn.Rounds()) })
-			waiting += l.Len()
 		}
 	}
-	w.nextSweep = w.now + time.Duration(waiting)*sweepPause
+	w.sweptAt = w.now
 }
 
 // dismiss ends a waiting call if it has a reason to end, and reports whether it had.
@@ -84,6 +92,10 @@ func (r *run) allowance() time.Duration {
 }
 
 func (w *Worker) inspect(r *run) {
+	if r.shared && w.now-r.begunAt <= poolAllowance && !w.closed && !w.paused {
+		w.interrupt(r, nil) // A cancelled member is undone alone, or answered, sooner than the others could regroup.
+		return
+	}
 	var reason error
 	for i := 0; i < len(r.members) && reason == nil; i++ {
 		reason = w.reasonToEnd(r.members[i])

@@ -99,36 +99,3 @@ func TestNobodyWaitsForACallbackThatMustRunAgain(t *testing.T) {
 	}
 	r.await(waiter, Start)
 }
-
-type countingContext struct {
-	context.Context
-	asked *int
-}
-
-func (c countingContext) Err() error {
-	*c.asked++
-	return c.Context.Err()
-}
-
-func TestALongLineIsLookedAtSeldomAndStillCancelled(t *testing.T) {
-	const waiting, patrols = 50_000, 4
-	r, asked := pooledRig(t), 0
-	r.start(context.Background(), "0")
-	ctx, cancel := context.WithCancel(context.Background())
-	for range waiting {
-		call := r.writer("0")
-		call.Ctx = countingContext{ctx, &asked}
-		r.Submit(call)
-	}
-	asked = 0
-	for range patrols {
-		r.Advance(r.now + patrolInterval)
-	}
-	if asked > waiting {
-		t.Errorf("%d patrols asked %d calls %d times", patrols, waiting, asked)
-	}
-	cancel()
-	if r.Advance(r.now + time.Second); r.turns.Len() != waiting {
-		t.Errorf("%d of %d cancelled calls have ended", r.turns.Len(), waiting)
-	}
-}

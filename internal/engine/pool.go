@@ -27,6 +27,8 @@ type pool struct {
 	open   *run // it has asked for nothing yet
 	room   int  // for more members in it
 	credit int
+	// passedOver is set if a call has gone elsewhere since Flush, or a pool has closed.
+	passedOver bool
 }
 
 // learn takes note of a pooled run that has ended.
@@ -56,7 +58,7 @@ func (w *Worker) heavy(r *run) bool {
 func (p *pool) trusted() bool { return p.credit >= memberCost }
 
 // Gathering reports whether every call since Flush has joined the open pool. More are then likely to, and should be submitted first.
-func (w *Worker) Gathering() bool { return w.pool.open != nil && w.strands == 1 }
+func (w *Worker) Gathering() bool { return w.pool.open != nil && !w.pool.passedOver }
 
 func (w *Worker) addToPool(c *Call, conflicted bool) {
 	p := &w.pool
@@ -81,7 +83,7 @@ func (w *Worker) addToPool(c *Call, conflicted bool) {
 // closePool lets the open run ask for its keys.
 func (w *Worker) closePool() {
 	if r := w.pool.open; r != nil {
-		w.pool.open = nil
+		w.pool.open, w.pool.passedOver = nil, true
 		w.advance(r)
 	}
 }

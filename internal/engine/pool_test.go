@@ -100,3 +100,32 @@ func TestThePoolShrinksWhenAMemberMakesAllRunAlone(t *testing.T) {
 		t.Errorf("the credit went from %d to %d", maxCredit, r.pool.credit)
 	}
 }
+
+func TestGatheringEndsWithTheFirstCallThatDoesNotJoinThePool(t *testing.T) {
+	for name, stray := range map[string]func(*rig) *Call{
+		"it waits":      func(r *rig) *Call { return r.writer("0") },
+		"it runs alone": func(*rig) *Call { return &Call{Ctx: context.Background()} },
+	} {
+		r := pooledRig(t)
+		r.start(context.Background(), "0")
+		r.Flush()
+		if r.Submit(r.writer("1")); !r.Gathering() {
+			t.Fatal("an open pool does not gather")
+		}
+		r.Submit(stray(r))
+		if r.Submit(r.writer("2")); r.Gathering() {
+			t.Errorf("the worker still asks for more calls after one that strayed: %s", name)
+		}
+	}
+}
+
+func TestABurstOnOneKeyFillsOnePoolAndThenWaits(t *testing.T) {
+	r := pooledRig(t)
+	r.pool.credit = maxCredit - 1
+	for range 3 * maxRunMembers {
+		r.Submit(r.writer("0"))
+	}
+	if len(r.active) != 1 {
+		t.Errorf("%d runs want the lock", len(r.active))
+	}
+}

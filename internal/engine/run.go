@@ -66,7 +66,6 @@ func (w *Worker) enqueue(r *run) {
 
 // begin makes a run active, with no keys yet.
 func (w *Worker) begin(r *run, options store.Options) {
-	w.strands++
 	w.activate(r, starting)
 	r.txn.Begin(w.Store, options, r.wake)
 }

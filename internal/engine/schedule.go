@@ -30,14 +30,13 @@ func (w *Worker) Submit(c *Call) {
 	if !c.moved {
 		c.Rounds, c.Retries = 0, 0
 	}
-	if w.schedule(c); c.run == nil {
-		w.strands++
+	if w.schedule(c); c.run != w.pool.open {
+		w.pool.passedOver = true
 	}
 }
 
 func (w *Worker) schedule(c *Call) {
-	if err := w.reasonToEnd(c); err != nil {
-		w.end(c, err)
+	if w.dismiss(c, 0) {
 		return
 	}
 	if w.paused {
@@ -47,8 +46,7 @@ func (w *Worker) schedule(c *Call) {
 	if !c.hashed {
 		w.Anticipate(c)
 	}
-	if w.router != nil && !c.alone && !c.Priority && !c.Reusable && w.router.moves(c, w.now) {
-		w.turns.Push(Turn{c, Move})
+	if w.sendAway(c) {
 		return
 	}
 	// A priority call goes straight to the priority queues, and a single read needs no lock at all.
@@ -64,6 +62,15 @@ func (w *Worker) schedule(c *Call) {
 	default:
 		w.startAlone(c)
 	}
+}
+
+// sendAway moves a call if it belongs on another shard, and reports whether it does.
+func (w *Worker) sendAway(c *Call) bool {
+	if w.router == nil || c.alone || c.Priority || c.Reusable || !w.router.moves(c, w.now) {
+		return false
+	}
+	w.turns.Push(Turn{c, Move})
+	return true
 }
 
 // obstacle returns the run with the largest crowd among those that have begun to lock one of the call's keys. It also reports

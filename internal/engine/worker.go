@@ -131,7 +131,6 @@ type Worker struct {
 
 	intents *intents // nil without the scheduler
 	pool    pool
-	strands int     // since Flush: runs begun, and calls that joined none
 	router  *router // nil without the scheduler, or with one shard
 	held    []*Call // submitted while paused
 	active  []*run
@@ -141,7 +140,7 @@ type Worker struct {
 
 	spareLines scratch.Pool[line]
 
-	nextPatrol, nextSweep time.Duration
+	nextPatrol, sweptAt time.Duration
 }
 
 // New returns a worker that is suspended.
@@ -248,7 +247,7 @@ func (w *Worker) NextTurn() (Turn, bool) {
 // Flush posts the requests that have gathered.
 func (w *Worker) Flush() {
 	w.closePool()
-	if w.strands = 0; w.paused {
+	if w.pool.passedOver = false; w.paused {
 		return
 	}
 	w.c.Flush()

@@ -75,7 +75,8 @@ func (e *endpoint) Connect(ctx context.Context, addr string, token fabric.Token)
 // ConnectsInParallel promises that calls of Connect may overlap each other, though no other call.
 func (*endpoint) ConnectsInParallel() {}
 
-// UsesKernel makes it a [fabric.KernelEndpoint].
+var _ fabric.KernelEndpoint = (*endpoint)(nil)
+
 func (*endpoint) UsesKernel() {}
 
 func (e *endpoint) open(ctx context.Context, addr string, token fabric.Token) (net.Conn, error) {
