@@ -9,6 +9,9 @@ SHELL_SCRIPTS = $(shell grep -rlIE '^.!/(usr/)?bin/(env )?(ba)?sh' --exclude-dir
 
 .PHONY: demo build package test test-verbs test-install test-systemd lint chaos bench clean
 
+# Checks skip cmd/hdtx/default.pgo, which would have every package compiled once more.
+test test-verbs lint chaos: export GOFLAGS += -pgo=off
+
 # SmallBank on an embedded cluster. Needs only Go.
 demo:
 	CGO_ENABLED=0 go run ./cmd/hdtx bench smallbank
