@@ -10,7 +10,7 @@ SHELL_SCRIPTS = $(shell grep -rlIE '^.!/(usr/)?bin/(env )?(ba)?sh' --exclude-dir
 .PHONY: demo build package test test-verbs test-install test-systemd lint chaos bench clean
 
 # Checks skip cmd/hdtx/default.pgo, which would have every package compiled once more.
-test test-verbs lint chaos: export GOFLAGS += -pgo=off
+test test-verbs lint chaos: export GOFLAGS := $(shell go env GOFLAGS) -pgo=off
 
 # SmallBank on an embedded cluster. Needs only Go.
 demo:

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"math/bits"
 	"time"
 
 	"github.com/hdtx/hdtx/internal/store"
@@ -27,8 +28,17 @@ type pool struct {
 	open   *run // it has asked for nothing yet
 	room   int  // for more members in it
 	credit int
+	others uint32 // a bit for each of the latest calls, set unless it declared only writes
 	// passedOver is set if a call has gone elsewhere since Flush, or a pool has closed.
 	passedOver bool
+}
+
+// noteCall reports whether most calls lately declare only writes. A pool of a few among many others costs more than it saves.
+func (p *pool) noteCall(writesAll bool) bool {
+	if p.others <<= 1; !writesAll {
+		p.others++
+	}
+	return bits.OnesCount32(p.others) < 16
 }
 
 // learn takes note of a pooled run that has ended.

@@ -129,3 +129,13 @@ func TestABurstOnOneKeyFillsOnePoolAndThenWaits(t *testing.T) {
 		t.Errorf("%d runs want the lock", len(r.active))
 	}
 }
+
+func TestAFewWritersAmongManyOtherCallsShareNoRun(t *testing.T) {
+	r := pooledRig(t)
+	for range 32 {
+		r.Submit(&Call{Ctx: context.Background()})
+	}
+	if calls := r.submitWriters(2); calls[0].run == calls[1].run {
+		t.Error("two writers share a run")
+	}
+}

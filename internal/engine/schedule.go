@@ -54,10 +54,11 @@ func (w *Worker) schedule(c *Call) {
 		w.startAlone(c)
 		return
 	}
-	switch ahead, writesAll, meetsPool := w.obstacle(c); {
+	ahead, writesAll, meetsPool := w.obstacle(c)
+	switch common := w.pool.noteCall(writesAll); {
 	case ahead != nil:
 		w.queueBehind(ahead, c)
-	case (writesAll || meetsPool) && !c.unpooled:
+	case (common && writesAll || meetsPool) && !c.unpooled:
 		w.addToPool(c, meetsPool)
 	default:
 		w.startAlone(c)
