@@ -62,10 +62,11 @@ type Coordinator struct {
 	// barred has the objects of entries with no verdict: true if even reading is barred.
 	barred map[layout.Addr]bool
 
-	words   wordTable
-	open    []*Txn
-	spare   scratch.Pool[Txn]
-	tickets uint64 // taken so far
+	words    wordTable
+	open     []*Txn
+	spare    scratch.Pool[Txn]
+	tickets  uint64 // taken so far
+	meetings uint64
 
 	sequence   uint32
 	logging    scratch.Queue[*Txn] // waiting for room in the rings
@@ -146,6 +147,9 @@ func (c *Coordinator) Session() uint64 { return c.session }
 
 // Repairs returns how many corrupt objects the worker has rewritten.
 func (c *Coordinator) Repairs() uint64 { return c.counters.Repairs }
+
+// Meetings returns how often a transaction has asked for a lock in which the worker already had a stake.
+func (c *Coordinator) Meetings() uint64 { return c.meetings }
 
 // Poll collects completions from the fabric.
 func (c *Coordinator) Poll() {

@@ -94,6 +94,7 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 		w.sole = waiter{t, index}
 		c.take(w, t.queue)
 	} else {
+		c.meetings++
 		w.queueSole()
 		w.join(t.queue, waiter{t, index})
 		// A first set of claims goes to the back of every queue at once, which closes no cycle.

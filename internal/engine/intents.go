@@ -8,7 +8,25 @@ type intents struct {
 	late       *run
 	lateSerial uint32
 	lateFrom   int // its first member that is not recorded
+
+	// While resting, intents are neither recorded nor looked at, which saves a few percent on keys that never conflict.
+	resting  bool
+	calm     int    // calls since the latest conflict
+	troubles uint64 // as of the latest call
 }
+
+const calmCalls = 256
+
+// noteCall is given a count that grows when transactions conflict without the scheduler's help.
+// Pools allow no rest, since one conflict would hold up all their members.
+func (t *intents) noteCall(troubles uint64, pools bool) {
+	if t.calm++; pools || troubles != t.troubles {
+		t.calm, t.troubles = 0, troubles
+	}
+	t.resting = t.calm > calmCalls
+}
+
+func (t *intents) wake() { t.calm, t.resting = 0, false }
 
 type intent struct {
 	run          *run

@@ -16,7 +16,7 @@ type line struct {
 }
 
 func (w *Worker) queueBehind(ahead *run, c *Call) {
-	if ahead.line == nil {
+	if w.intents.wake(); ahead.line == nil {
 		ahead.line = w.spareLines.Get()
 	}
 	c.Rounds -= ahead.line.rounds + ahead.txn.Rounds() // It waits only for the rest of the run's.
@@ -53,13 +53,15 @@ func (w *Worker) handOn(r *run, rounds int) {
 	if l == nil {
 		return
 	}
+	w.intents.wake()
 	next, options, crowd := w.newRun(), store.Options{ReadOnly: true}, l.Len()
 	for l.Len() > 0 && next.hasRoom(l.At(0)) {
 		c := l.next()
 		if w.dismiss(c, 0) || w.sendAway(c) {
 			continue
 		}
-		switch ahead, writesAll, _ := w.obstacle(c); {
+		writesAll := c.writesAll()
+		switch ahead, _ := w.obstacle(c, writesAll); {
 		case ahead != nil && c.deferrals < maxDeferrals && (c.deferrals < freeDeferrals || ahead.crowd() >= crowd):
 			// One member that waited for a lock would hold up the others, and every call that wants their keys.
 			c.deferrals++

@@ -169,3 +169,22 @@ func TestAShortLineIsLookedAtSoonAfterALongOne(t *testing.T) {
 		t.Error("a cancelled call still waits")
 	}
 }
+
+func TestTheFirstConflictEndsTheRestOfIntents(t *testing.T) {
+	r := pooledRig(t)
+	for range 2 * calmCalls {
+		r.Submit(&Call{Ctx: context.Background()})
+	}
+	if !r.intents.resting {
+		t.Fatal("intents are in use with no conflict")
+	}
+	before := len(r.active)
+	for range 4 * calmCalls {
+		call := r.writer("0", "1")
+		call.Keys[1].Write = false
+		r.Submit(call)
+	}
+	if runs := len(r.active) - before; runs > 3 {
+		t.Errorf("%d runs want the lock", runs)
+	}
+}

@@ -90,7 +90,7 @@ func (w *Worker) declare(r *run, member int) {
 		k := &c.Keys[i]
 		r.txn.Declare(k.Table, k.Key, k.hash, k.Write)
 	}
-	if w.intents != nil {
+	if w.intents != nil && !w.intents.resting {
 		w.intents.declare(r, member)
 	}
 	c.run, c.own, r.shared = r, r.txn.Since(before), len(r.members) > 1

@@ -54,11 +54,16 @@ func (w *Worker) schedule(c *Call) {
 		w.startAlone(c)
 		return
 	}
-	ahead, writesAll, meetsPool := w.obstacle(c)
-	switch common := w.pool.noteCall(writesAll); {
+	writesAll := c.writesAll()
+	pools := w.pool.noteCall(writesAll)
+	if w.intents.noteCall(w.c.Meetings()+w.Stats.Retries, pools); w.intents.resting {
+		w.startAlone(c)
+		return
+	}
+	switch ahead, meetsPool := w.obstacle(c, writesAll); {
 	case ahead != nil:
 		w.queueBehind(ahead, c)
-	case (common && writesAll || meetsPool) && !c.unpooled:
+	case (pools && writesAll || meetsPool) && !c.unpooled:
 		w.addToPool(c, meetsPool)
 	default:
 		w.startAlone(c)
@@ -74,15 +79,20 @@ func (w *Worker) sendAway(c *Call) bool {
 	return true
 }
 
-// obstacle returns the run with the largest crowd among those that have begun to lock one of the call's keys. It also reports
-// whether the call has keys and has declared them all for writing, and whether the open pool has one of them.
-func (w *Worker) obstacle(c *Call) (ahead *run, writesAll, meetsPool bool) {
-	writesAll = len(c.Keys) > 0
+// writesAll reports whether the call has keys, and has declared them all for writing.
+func (c *Call) writesAll() bool {
+	all := len(c.Keys) > 0
 	for i := range c.Keys {
-		writesAll = writesAll && c.Keys[i].Write
+		all = all && c.Keys[i].Write
 	}
+	return all
+}
+
+// obstacle returns the run with the largest crowd among those that have begun to lock one of the call's keys.
+// It also reports whether the open pool has one of them.
+func (w *Worker) obstacle(c *Call, writesAll bool) (ahead *run, meetsPool bool) {
 	if writesAll && w.pool.credit == maxCredit && (len(w.active) == 0 || len(w.active) == 1 && w.pool.open != nil) {
-		return nil, true, false // Nothing is in its way, and a conflict would not make the pool larger.
+		return nil, false // Nothing is in its way, and a conflict would not make the pool larger.
 	}
 	w.intents.catchUp()
 	for i := range c.Keys {
@@ -94,7 +104,7 @@ func (w *Worker) obstacle(c *Call) (ahead *run, writesAll, meetsPool bool) {
 			}
 		}
 	}
-	return ahead, writesAll, meetsPool
+	return ahead, meetsPool
 }
 
 // redeclare treats the first locks that a callback asks for as if they had been declared. If one is
