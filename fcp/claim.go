@@ -16,6 +16,7 @@ const (
 type claim struct {
 	key    wordKey
 	word   *word
+	waiter *waiter // while it is in a queue
 	state  claimState
 	writes bool
 	// contested is set if the worker had to queue behind another for the lock.

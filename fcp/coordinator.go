@@ -68,6 +68,8 @@ type Coordinator struct {
 	tickets  uint64 // taken so far
 	meetings uint64
 
+	spareWaiters scratch.Pool[waiter]
+
 	sequence   uint32
 	logging    scratch.Queue[*Txn] // waiting for room in the rings
 	committing scratch.Queue[*Txn] // in round 2, in sequence order
@@ -84,6 +86,7 @@ type Coordinator struct {
 	path      []wait
 	searches  uint64
 	unheld    int // claims of all transactions that are not granted
+	queued    int // tickets that wait for their turn
 	stopped   bool
 }
 
@@ -180,7 +183,7 @@ func (c *Coordinator) Advance(now time.Duration) bool {
 	if len(c.suspects) > 0 {
 		c.untangle()
 	}
-	if c.unheld > 0 && now >= c.nextSweep {
+	if c.mayBeStuck() && now >= c.nextSweep {
 		c.breakDeadlocks()
 	}
 	return progressed
@@ -247,7 +250,7 @@ func (c *Coordinator) NextTimer() time.Duration {
 		return c.now
 	}
 	next := c.nextDelay
-	if c.unheld > 0 {
+	if c.mayBeStuck() {
 		next = min(next, c.nextSweep)
 	}
 	if c.unsynced != 0 && !c.urged {
@@ -269,6 +272,7 @@ func (c *Coordinator) Failure() (node int, err error) { return c.failedNode, c.f
 func (c *Coordinator) Shrink() {
 	c.shrink()
 	c.open, c.spare, c.words.spare = append([]*Txn(nil), c.open...), scratch.Pool[Txn]{}, nil
+	c.spareWaiters = scratch.Pool[waiter]{}
 	c.delayed, c.spareDelayed, c.suspects, c.path = append([]delayed(nil), c.delayed...), nil, append([]*Txn(nil), c.suspects...), nil
 	if c.words.count == 0 {
 		c.words.chains = nil

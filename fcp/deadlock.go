@@ -8,11 +8,15 @@ import (
 	"github.com/hdtx/hdtx/lock"
 )
 
-// A cycle of waits within one worker is found as soon as it forms. One that spans workers cannot
-// be seen, so a transaction that is stuck assumes one. Either way it is broken by the lock order.
+// A transaction waits for the holder of each word that it is queued for. A cycle of such waits within one worker is found
+// as soon as it forms, by a new wait or a new holder. One that spans workers cannot be seen, so a transaction that is
+// stuck behind another worker assumes one. Either way it is broken by the lock order.
 
 // maxRequeues is how often a transaction may be sent to the back of its queues to break a cycle.
 const maxRequeues = 2
+
+// Each open transaction beyond fewOpen delays the next look for stuck ones by sweepPause, so that a crowd cannot take up the worker.
+const fewOpen, sweepPause = 128, time.Microsecond
 
 // wait is a transaction on a path of waits, and the word for which it waits there.
 type wait struct {
@@ -38,6 +42,9 @@ func (c *Coordinator) untangle() {
 	c.suspects = c.suspects[:0]
 }
 
+// holdsAny reports whether another transaction could be waiting for t.
+func (t *Txn) holdsAny() bool { return len(t.claims) > t.unheld }
+
 func (c *Coordinator) suspect(t *Txn) {
 	if !t.suspect {
 		t.suspect, c.suspects = true, append(c.suspects, t)
@@ -59,8 +66,8 @@ func (c *Coordinator) hurryHolders(t *Txn) {
 func (c *Coordinator) promote(t *Txn) {
 	for i := range t.claims {
 		if cl := &t.claims[i]; cl.state == waiting {
-			cl.word.leave(t)
-			cl.word.join(lock.Priority, waiter{t, int32(i)})
+			cl.word.leave(t, cl)
+			cl.word.join(lock.Priority, t, int32(i))
 		}
 	}
 	t.queue = lock.Priority
@@ -81,7 +88,7 @@ func (c *Coordinator) leadsTo(from, target *Txn) bool {
 			continue
 		}
 		c.path = append(c.path, wait{from, cl.key})
-		if next := cl.word.ahead(from); next == target || next != nil && next.searched != c.searches && c.leadsTo(next, target) {
+		if next := cl.word.holder; next == target || next != nil && next.searched != c.searches && c.leadsTo(next, target) {
 			return true
 		}
 		c.path = c.path[:len(c.path)-1]
@@ -89,27 +96,20 @@ func (c *Coordinator) leadsTo(from, target *Txn) bool {
 	return false
 }
 
-// ahead returns the transaction just before t in its queue, or else the holder, or nil.
-func (w *word) ahead(t *Txn) *Txn {
-	queue := &w.waiters[t.queue]
-	for i := queue.Len() - 1; i > 0; i-- {
-		if queue.At(i).txn == t {
-			return queue.At(i - 1).txn
+func (c *Coordinator) breakCycle() {
+	// One that has yet to use any lock loses nothing but its place, and the youngest has the worst.
+	var youngest *Txn
+	for _, w := range c.path {
+		if t := w.txn; !t.usedLocks && t.requeues < maxRequeues && (youngest == nil || t.queuedAt > youngest.queuedAt) {
+			youngest = t
 		}
 	}
-	return w.holder
-}
-
-func (c *Coordinator) breakCycle() {
-	// One that has yet to use any lock loses nothing but its place.
-	for _, w := range c.path {
-		if t := w.txn; !t.usedLocks && t.requeues < maxRequeues {
-			t.requeues++
-			t.yieldAbove(0)
-			t.window = len(t.deferred)
-			t.reclaim()
-			return
-		}
+	if t := youngest; t != nil {
+		t.requeues++
+		t.yieldAbove(0)
+		t.window = len(t.deferred)
+		t.reclaim()
+		return
 	}
 	for i, w := range c.path {
 		if next := c.path[(i+1)%len(c.path)]; next.key < w.key {
@@ -120,11 +120,15 @@ func (c *Coordinator) breakCycle() {
 	panic("fcp: a cycle of waits that are all in order")
 }
 
-// breakDeadlocks makes each transaction that has been stuck since the last sweep give up
-// the words above the lowest one that it waits for. A wait that is in order is never broken.
+// mayBeStuck reports whether the worker could be part of a cycle that spans workers.
+func (c *Coordinator) mayBeStuck() bool { return c.unheld > 0 && c.queued > 0 }
+
+// breakDeadlocks makes each transaction that has been stuck behind another worker since the last sweep
+// give up the words above the lowest one that it waits for. A wait that is in order is never broken.
 func (c *Coordinator) breakDeadlocks() {
-	c.nextSweep = c.now + max(3*c.commitTime, 10*time.Microsecond)
+	c.nextSweep = c.now + max(3*c.commitTime, 10*time.Microsecond, time.Duration(len(c.open)-fewOpen)*sweepPause)
 	oldest := time.Duration(0)
+	c.searches++
 	for _, t := range c.open {
 		if t.unheld == 0 || t.pending > 0 || t.state == ended {
 			continue
@@ -140,12 +144,27 @@ func (c *Coordinator) breakDeadlocks() {
 		}
 		mark := uint64(lowest.key)<<32 | uint64(lowest.word.turns)
 		if mark == t.stallMark {
-			t.yieldAbove(lowest.key)
+			if c.leadsAway(t) {
+				t.yieldAbove(lowest.key)
+			}
 			oldest = max(oldest, c.now-lowest.word.since)
 		}
 		t.stallMark = mark
 	}
 	c.nextSweep += min(oldest/8, maxDelay) // A long wait is no reason to stay busy.
+}
+
+// leadsAway reports whether t waits, directly or not, for a lock that the worker does not have.
+func (c *Coordinator) leadsAway(t *Txn) bool {
+	if t.searched != c.searches {
+		t.searched, t.away = c.searches, false
+		for i := 0; i < len(t.claims) && t.unheld > 0 && !t.away; i++ {
+			if cl := &t.claims[i]; cl.state == waiting {
+				t.away = cl.word.holder == nil || c.leadsAway(cl.word.holder)
+			}
+		}
+	}
+	return t.away
 }
 
 // firstWindow is how many deferred claims are asked for at once after a yield. It doubles with each success.

@@ -60,9 +60,11 @@ type txnScalars struct {
 	window    int // deferred claims to ask for at once
 	stallMark uint64
 	searched  uint64
+	queuedAt  uint64 // the coordinator's meetings, when it last joined a queue
 	requeues  uint8
 	usedLocks bool // it has gone on while holding some
 	suspect   bool
+	away      bool // what leadsAway found, in the search that searched names
 	contested bool // some claim is
 
 	overflowClaimed bool

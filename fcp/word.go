@@ -3,7 +3,6 @@ package fcp
 import (
 	"time"
 
-	"github.com/hdtx/hdtx/internal/scratch"
 	"github.com/hdtx/hdtx/lock"
 )
 
@@ -33,9 +32,9 @@ type word struct {
 	wordState
 	next *word // in its chain of the table, or among the spare ones
 	// sole is the only waiter, while the word's first ticket is in flight. It spares the usual case the queues.
-	sole    waiter
-	holder  *Txn
-	waiters *[2]scratch.Queue[waiter]
+	sole   *Txn
+	holder *Txn
+	first  [2]*waiter // of each local queue
 }
 
 // wordState is what must be zeroed when a word is used again. The rest is empty by then.
@@ -49,7 +48,7 @@ type wordState struct {
 	tenure   uint32        // counts changes of owned, to date the answer to a look
 	turns    uint32        // grows whenever the lock is seen to change hands
 
-	waiting    int32 // in both queues
+	soleClaim  int32
 	handovers  int32 // uses of this tenure
 	unfinished int32 // entries written under this tenure that are not finished everywhere
 	localPins  int32 // transactions that rely on the worker's ticket as their pin
@@ -64,19 +63,7 @@ type wordState struct {
 	contested  bool // the latest ticket found others before it
 }
 
-type waiter struct {
-	txn   *Txn
-	claim int32
-}
-
 func (w *word) ticket(q lock.Queue) lock.Ticket { return lock.Ticket{Queue: q, Saw: w.saw[q]} }
-
-func (w *word) hasWaiters() bool { return w.waiting > 0 }
-
-func (w *word) join(q lock.Queue, x waiter) {
-	w.waiters[q].Push(x)
-	w.waiting++
-}
 
 // mayReuse reports whether the worker may use its tenure once more.
 func (w *word) mayReuse() bool { return w.handovers <= maxHandovers || w.seen.Tickets() <= 1 }
@@ -91,14 +78,14 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 	w, isNew := c.words.get(cl.key)
 	cl.word, cl.state, cl.behind = w, waiting, 0
 	if isNew {
-		w.sole = waiter{t, index}
+		w.sole, w.soleClaim = t, index
 		c.take(w, t.queue)
 	} else {
 		c.meetings++
+		t.queuedAt = c.meetings
 		w.queueSole()
-		w.join(t.queue, waiter{t, index})
-		// A first set of claims goes to the back of every queue at once, which closes no cycle.
-		if t.usedLocks || t.window > 0 || t.queue == lock.Priority {
+		w.join(t.queue, t, index)
+		if t.holdsAny() || t.queue == lock.Priority {
 			c.suspect(t)
 		}
 		before := c.tickets
@@ -113,20 +100,6 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 
 // latestTicket returns a number, never zero, that tells the latest ticket from others in flight.
 func (c *Coordinator) latestTicket() uint32 { return uint32(c.tickets) | 1<<31 }
-
-// queueSole ends the short cut for a word that one transaction had to itself.
-func (w *word) queueSole() {
-	if w.sole.txn != nil {
-		w.join(w.sole.txn.queue, w.sole)
-		w.sole.txn = nil
-	}
-}
-
-func (w *word) leave(t *Txn) {
-	w.queueSole()
-	w.waiters[t.queue].Delete(func(x waiter) bool { return x.txn == t })
-	w.waiting = int32(w.waiters[lock.Normal].Len() + w.waiters[lock.Priority].Len())
-}
 
 // review does whatever the word's state now calls for. atOnce names a ticket whose
 // own fetch-and-add has just shown it to be usable.
@@ -144,7 +117,7 @@ func (c *Coordinator) review(w *word, atOnce uint32) {
 		return
 	}
 	// Any ticket serves any local waiter, but a priority waiter does not wait behind a normal ticket.
-	if w.hasWaiters() && w.waiters[lock.Priority].Len() > 0 && w.states[lock.Priority] == noTicket {
+	if w.first[lock.Priority] != nil && w.states[lock.Priority] == noTicket {
 		c.take(w, lock.Priority)
 	} else if w.hasWaiters() && w.states == [2]ticketState{} {
 		c.take(w, lock.Normal)
@@ -170,11 +143,14 @@ func (c *Coordinator) onTicket(e *event) {
 	saw := lock.Word(e.value())
 	free := saw.Free()
 	w.saw[q], w.states[q], w.contested = saw, queued, !free && saw.Tickets() > 0
-	if next := w.sole; next.txn != nil && free {
+	if next := w.sole; next != nil && free {
 		w.states[q], w.seen, w.owned, w.tenure = granted, w.ticket(q).Issued(), true, 1
-		w.holder, w.handovers, w.sole.txn = next.txn, 1, nil
-		next.txn.onGrant(next.claim, e.serial)
-	} else if w.queueSole(); !w.owned {
+		w.holder, w.handovers, w.sole = next, 1, nil
+		next.onGrant(w.soleClaim, e.serial)
+		return
+	}
+	c.queued++
+	if w.queueSole(); !w.owned {
 		w.seen = w.ticket(q).Issued()
 		c.claimTurn(w, q)
 		c.review(w, e.serial)
@@ -189,6 +165,7 @@ func (c *Coordinator) claimTurn(w *word, q lock.Queue) {
 	if w.seen.Pins() == 0 || !w.hasWaiters() {
 		w.states[q], w.owned, w.handovers = granted, true, 0
 		w.tenure++
+		c.queued--
 	}
 }
 
@@ -250,19 +227,21 @@ func (c *Coordinator) reuse(w *word) {
 
 func (c *Coordinator) handOver(w *word, atOnce uint32) {
 	q := lock.Normal
-	if w.waiters[lock.Priority].Len() > 0 && (w.overtakes < lock.Burst || w.waiters[lock.Normal].Len() == 0) {
+	if w.first[lock.Priority] != nil && (w.overtakes < lock.Burst || w.first[lock.Normal] == nil) {
 		q = lock.Priority
 	}
 	w.overtakes = min(w.overtakes+1, lock.Burst) * uint8(q)
-	next := w.waiters[q].Pop()
-	w.waiting--
-	if q == lock.Normal && w.waiters[lock.Priority].Len() > 0 {
-		c.suspect(w.waiters[lock.Priority].At(0).txn) // It has a new holder to hurry.
+	next, claim := w.first[q].txn, w.first[q].claim
+	w.leave(next, &next.claims[claim])
+	if q == lock.Normal && w.first[lock.Priority] != nil {
+		c.suspect(w.first[lock.Priority].txn) // It has a new holder to hurry.
 	}
-	w.holder = next.txn
+	w.holder = next
 	w.turns++
 	c.reuse(w)
-	next.txn.onGrant(next.claim, atOnce)
+	if next.onGrant(claim, atOnce); next.unheld > 0 && w.hasWaiters() {
+		c.suspect(next) // The other waiters now wait for all that it does.
+	}
 }
 
 func (c *Coordinator) release(w *word) {
@@ -282,7 +261,7 @@ func (c *Coordinator) withdraw(t *Txn, cl *claim) {
 	case unclaimed:
 		return
 	case waiting:
-		w.leave(t)
+		w.leave(t, cl)
 	case holding:
 		w.holder = nil
 	}

@@ -42,7 +42,7 @@ func (t *wordTable) get(key wordKey) (w *word, isNew bool) {
 		}
 	}
 	if w = t.spare; w == nil {
-		w = &word{waiters: new([2]scratch.Queue[waiter])}
+		w = new(word)
 	} else {
 		t.spare = w.next
 		w.wordState = wordState{}

@@ -48,7 +48,9 @@ func (r *run) crowd() int {
 
 // handOn drops a run's intents and starts the calls behind it, which have waited for the given rounds.
 func (w *Worker) handOn(r *run, rounds int) {
-	r.serial++
+	if r.serial, r.gated = r.serial+1, false; len(r.gates) > 0 {
+		w.openGates(r)
+	}
 	l := r.takeLine(rounds)
 	if l == nil {
 		return

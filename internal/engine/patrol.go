@@ -11,7 +11,7 @@ import (
 
 const (
 	patrolInterval = 5 * time.Millisecond
-	// sweepPause, for each waiting call, is the least time between two looks at them, so that a long line cannot take up the worker.
+	// sweepPause, for each call, is the least time between two looks at them, so that a crowd cannot take up the worker.
 	sweepPause = 2 * time.Microsecond
 	// callbackAllowance is how long a callback may keep its locks without asking for anything.
 	// It doubles each time that it is used up, so that a slow transaction still finishes.
@@ -42,7 +42,7 @@ func (w *Worker) reasonToEnd(c *Call) error {
 
 // patrol ends the calls that have a reason to end, and takes locks back from callbacks that block.
 func (w *Worker) patrol() {
-	w.nextPatrol = w.now + patrolInterval
+	w.nextPatrol = w.now + max(patrolInterval, time.Duration(len(w.active))*sweepPause)
 	if w.closed || w.now-w.sweptAt >= time.Duration(w.waiting())*sweepPause {
 		w.sweep()
 	}
@@ -92,6 +92,9 @@ func (r *run) allowance() time.Duration {
 }
 
 func (w *Worker) inspect(r *run) {
+	if len(r.gates) > 0 { // It may be a long reader, which has no lock to keep them waiting.
+		w.openGates(r)
+	}
 	if r.shared && w.now-r.begunAt <= poolAllowance && !w.closed && !w.paused {
 		w.interrupt(r, nil) // A cancelled member is undone alone, or answered, sooner than the others could regroup.
 		return

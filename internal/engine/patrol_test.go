@@ -17,15 +17,10 @@ func (r *rig) pass(d time.Duration, each func()) bool {
 	return r.turns.Len() > 0
 }
 
-// holdKey0 locks it for a call that, like Update, records no intent. While busy is called, it keeps the lock.
+// holdKey0 locks it for an update, whose intent is then lost. While busy is called, it keeps the lock.
 func (r *rig) holdKey0() (holder *Call, busy func()) {
-	holder = &Call{Ctx: context.Background(), Reusable: true}
-	r.Submit(holder)
-	r.await(holder, Start)
-	if _, err := holder.Txn().Want(r.table, []byte("0"), true); err != nil || r.Fetch(holder) {
-		r.t.Fatal("the lock came at once:", err)
-	}
-	r.await(holder, Continue)
+	holder = r.holding("0")
+	*r.intents = intents{}
 	return holder, func() { holder.run.calledAt = r.now }
 }
 

@@ -25,6 +25,7 @@ type juggler struct {
 	holding []*juggled // they have the turn
 	spare   []*Call    // that can start early
 	open    int
+	updates int // of every six calls, how many are like Update
 }
 
 type juggled struct {
@@ -44,7 +45,7 @@ var errChosen, errFatal = errors.New("the callback's own error"), errors.New("an
 
 func (j *juggler) submit() {
 	c := &juggled{Call: &Call{}, name: byte(len(j.calls))}
-	if c.Reusable = j.random.IntN(6) == 0; c.Reusable && len(j.spare) > 0 {
+	if c.Reusable = j.random.IntN(6) < j.updates; c.Reusable && len(j.spare) > 0 {
 		c.Call, j.spare = j.spare[0], j.spare[1:]
 	}
 	c.Owner, c.Priority = c, j.random.IntN(20) == 0
@@ -183,8 +184,8 @@ func (j *juggler) juggle(closes bool) {
 			j.t.Fatalf("%d calls never ended", j.open)
 		}
 	}
-	if len(j.active)+len(j.held) > 0 {
-		j.t.Fatalf("%d runs and %d calls are left over", len(j.active), len(j.held))
+	if len(j.active)+len(j.held)+len(j.gates) > 0 {
+		j.t.Fatalf("%d runs, %d calls and %d gates are left over", len(j.active), len(j.held), len(j.gates))
 	}
 }
 
@@ -213,7 +214,7 @@ var juggledSeeds = flag.Int("seeds", 100, "seeds of TestEveryCallEndsOnceWithIts
 func TestEveryCallEndsOnceWithItsOwnOutcome(t *testing.T) {
 	for seed := range *juggledSeeds {
 		passed := t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
-			j := &juggler{rig: pooledRig(t), random: rand.New(rand.NewPCG(uint64(seed), 0))}
+			j := &juggler{rig: pooledRig(t), updates: []int{1, 1, 5}[seed%3], random: rand.New(rand.NewPCG(uint64(seed), 0))}
 			j.juggle(seed%4 == 0)
 			j.audit()
 		})

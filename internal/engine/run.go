@@ -24,8 +24,9 @@ type run struct {
 	txn store.Txn
 	runScalars
 	members []*Call
-	serial  uint32 // tells this use of the run from earlier ones
-	queued  bool   // in Worker.ready
+	gates   []*gate // that it opens when it ends
+	serial  uint32  // tells this use of the run from earlier ones
+	queued  bool    // in Worker.ready
 	wake    func()
 }
 
@@ -37,6 +38,8 @@ type runScalars struct {
 	pooled    bool // calls with no key in common could join it
 	mixed     bool // its members waited for such a run, and so may have none either
 	hindered  bool // a callback had to wait for a key, or the members had to part
+	gated     bool // it waits at a gate
+	gaveWay   bool // it has given up its locks to wait at one, which it does only once
 	keys      int
 	conflicts int   // members that came to the pool through one
 	line      *line // nil until a call waits for this run's keys
@@ -102,6 +105,9 @@ func (w *Worker) advance(r *run) {
 		w.enqueue(r)
 		return
 	}
+	if r.gated {
+		return
+	}
 	switch r.state {
 	case starting:
 		if r == w.pool.open || !r.txn.Fetch() {
@@ -131,8 +137,9 @@ func (w *Worker) give(r *run, step Step) {
 
 func (w *Worker) callNext(r *run) {
 	if r.current == len(r.members) {
-		r.state = committing
-		w.commit(r)
+		if r.state = committing; r.txn.Written() == 0 || !w.waitsAtGate(r) {
+			w.commit(r)
+		}
 		return
 	}
 	if r.shared {
@@ -152,9 +159,11 @@ func (w *Worker) Fetch(c *Call) bool {
 		_ = r.txn.Fail(r.ending)
 		return true
 	}
-	if w.paused || len(w.active) > 1 && r.txn.Anticipate() {
+	switch {
+	case c.Reusable && w.waitsAtGate(r):
+	case w.paused || len(w.active) > 1 && r.txn.Anticipate():
 		w.enqueue(r)
-	} else if r.txn.Fetch() {
+	case r.txn.Fetch():
 		r.calledAt = w.now
 		return true
 	}

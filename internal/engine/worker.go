@@ -138,6 +138,8 @@ type Worker struct {
 	turns   scratch.Queue[Turn]
 	spare   scratch.Pool[run]
 
+	gates      map[uint64]*gate // by the key's hash
+	spareGates scratch.Pool[gate]
 	spareLines scratch.Pool[line]
 
 	nextPatrol, sweptAt time.Duration
@@ -147,7 +149,7 @@ type Worker struct {
 func New(options Options) *Worker {
 	w := &Worker{Store: store.New(options.CacheBytes, options.Hooks), lease: fcp.Never, paused: true}
 	if !options.NoScheduler {
-		w.intents = new(intents)
+		w.intents, w.gates = new(intents), make(map[uint64]*gate)
 		if options.Shards != nil && options.Shards.count > 1 {
 			w.router = &router{Shards: options.Shards, shard: options.Shard, hasSlack: true}
 		}
@@ -278,7 +280,7 @@ func (w *Worker) NextTimer() time.Duration {
 func (w *Worker) Shrink() {
 	w.active, w.spare, w.spareLines = append([]*run(nil), w.active...), scratch.Pool[run]{}, scratch.Pool[line]{}
 	if w.intents != nil {
-		*w.intents = intents{}
+		*w.intents, w.spareGates = intents{}, scratch.Pool[gate]{}
 	}
 	if !w.paused {
 		w.c.Shrink()

@@ -107,6 +107,15 @@ func (t *Txn) Wish(i int) Wish {
 	return Wish{e.table, e.key, e.hash, e.lock}
 }
 
+// Needs yields the hash of each key that the next Fetch or Commit is to get, and whether it is to be locked.
+func (t *Txn) Needs(yield func(hash uint64, write bool) bool) {
+	for i := range t.entries {
+		if e := &t.entries[i]; (e.state == wanted || e.dirty) && !yield(e.hash, e.lock || e.dirty) {
+			return
+		}
+	}
+}
+
 // Written returns the bytes of the keys and values that the transaction writes.
 func (t *Txn) Written() int { return t.written }
 

@@ -169,6 +169,7 @@ func (w *world) newCall() *call {
 			}
 		}
 	}
+	c.Reusable = c.afar && len(c.Keys) == 0 // as Update's are
 	if w.chance(w.shape.cancelled) {
 		c.patience = w.between(time.Microsecond, 2*time.Millisecond)
 	}
