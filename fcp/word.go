@@ -77,10 +77,15 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 	cl := &t.claims[index]
 	w, isNew := c.words.get(cl.key)
 	cl.word, cl.state, cl.behind = w, waiting, 0
-	if isNew {
+	switch {
+	case isNew:
 		w.sole, w.soleClaim = t, index
 		c.take(w, t.queue)
-	} else {
+	case w.isIdle() && w.localPins == 0:
+		c.meetings++
+		c.grant(w, t, index, 0)
+		return
+	default:
 		c.meetings++
 		t.queuedAt = c.meetings
 		w.queueSole()
@@ -230,18 +235,21 @@ func (c *Coordinator) handOver(w *word, atOnce uint32) {
 	if w.first[lock.Priority] != nil && (w.overtakes < lock.Burst || w.first[lock.Normal] == nil) {
 		q = lock.Priority
 	}
-	w.overtakes = min(w.overtakes+1, lock.Burst) * uint8(q)
 	next, claim := w.first[q].txn, w.first[q].claim
 	w.leave(next, &next.claims[claim])
 	if q == lock.Normal && w.first[lock.Priority] != nil {
 		c.suspect(w.first[lock.Priority].txn) // It has a new holder to hurry.
 	}
-	w.holder = next
-	w.turns++
-	c.reuse(w)
-	if next.onGrant(claim, atOnce); next.unheld > 0 && w.hasWaiters() {
+	if c.grant(w, next, claim, atOnce); next.unheld > 0 && w.hasWaiters() {
 		c.suspect(next) // The other waiters now wait for all that it does.
 	}
+}
+
+func (c *Coordinator) grant(w *word, t *Txn, claim int32, atOnce uint32) {
+	w.holder, w.overtakes = t, min(w.overtakes+1, lock.Burst)*uint8(t.queue)
+	w.turns++
+	c.reuse(w)
+	t.onGrant(claim, atOnce)
 }
 
 func (c *Coordinator) release(w *word) {
