@@ -86,7 +86,7 @@ func (t *Txn) validate() {
 		}
 	}
 	for h := range t.objects {
-		if t.objects[h].needsValidation() && Handle(h) != last {
+		if t.objects[h].needsValidation() && (Handle(h) != last || t.overlapped) {
 			t.readVersion(Handle(h))
 		}
 	}

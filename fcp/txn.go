@@ -72,6 +72,8 @@ type txnScalars struct {
 
 	rounds    int
 	lastBatch uint64
+	// overlapped is set once it has had two batches in flight, which different nodes may run in either order.
+	overlapped bool
 
 	entry      redo.Entry
 	unfinished bool   // the entry is in the coordinator's queues
@@ -171,9 +173,14 @@ func (t *Txn) end(err error) {
 
 func (t *Txn) countRound() {
 	if t.lastBatch != t.c.current.number {
-		t.lastBatch = t.c.current.number
+		t.joinBatch()
 		t.rounds++
 	}
+}
+
+func (t *Txn) joinBatch() {
+	t.overlapped = t.overlapped || t.lastBatch > t.c.landed
+	t.lastBatch = t.c.current.number
 }
 
 // await makes the transaction wait for an event of the current batch.

@@ -42,6 +42,7 @@ type wire struct {
 	gathered int
 	landing  scratch.Queue[*batch]
 	settling scratch.Queue[*batch] // landed, not yet durable
+	landed   uint64                // the number of the latest batch that has
 	durable  uint64                // the number of the latest durable batch
 	batches  scratch.Pool[batch]
 
@@ -375,7 +376,9 @@ func (w *wire) nextLanded() *batch {
 	if w.landing.Len() == 0 || w.failure != nil || !w.reached(w.landing.At(0), false) {
 		return nil
 	}
-	return w.landing.Pop()
+	b := w.landing.Pop()
+	w.landed = b.number
+	return b
 }
 
 // sample adds the age of b to a moving average. One pause of the process, however long, moves it little.
