@@ -240,9 +240,7 @@ func (t *Txn) unpinAll() {
 
 // advanceCommits moves on the transactions whose batches have become durable.
 func (c *Coordinator) advanceCommits() {
-	for c.finishing.Len() > 0 && c.finishing.At(0).batch <= c.durable {
-		c.finishing.Pop().retire()
-	}
+	c.retireFinished()
 	for c.committing.Len() > 0 && c.committing.At(0).batch <= c.durable {
 		c.committing.Pop().decide()
 	}
@@ -303,7 +301,7 @@ func (t *Txn) finish() {
 	}
 	t.batch = c.current.number
 	c.finishing.Push(t)
-	if t.failed || t.contested || len(t.pins) > 0 || e.Overflow {
+	if t.isAwaited() {
 		c.urge()
 	}
 	if t.failed {
@@ -311,26 +309,4 @@ func (t *Txn) finish() {
 		return
 	}
 	t.handedOn = c.protocol.HandOn(t)
-}
-
-// retire lets go of everything once the entry is finished on every participant.
-func (t *Txn) retire() {
-	c, e := t.c, &t.entry
-	for i, nodes := 0, e.Participants; nodes != 0; i, nodes = i+1, nodes&(nodes-1) {
-		c.links[bits.TrailingZeros64(nodes)].mark.Tail = t.positions[i] + redo.Position(e.Size())
-	}
-	t.unpinAll()
-	for _, w := range t.written {
-		w.unfinished--
-		c.review(w, 0)
-	}
-	scratch.Empty(&t.written)
-	t.unfinished = false
-	if !t.handedOn {
-		c.protocol.Unlock(t)
-	}
-	if t.failed {
-		t.end(ErrConflict)
-	}
-	t.recycle()
 }

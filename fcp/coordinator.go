@@ -82,7 +82,8 @@ type Coordinator struct {
 
 	nextDelay time.Duration
 	nextSweep time.Duration
-	suspects  []*Txn // whose latest wait may have closed a cycle
+	retireBy  time.Duration // Never, unless a release is postponed
+	suspects  []*Txn        // whose latest wait may have closed a cycle
 	path      []wait
 	searches  uint64
 	unheld    int // claims of all transactions that are not granted
@@ -110,7 +111,7 @@ func New(a Attachment, counters *Counters, now time.Duration) *Coordinator {
 	c := &Coordinator{
 		wire: newWire(a, counters), config: cfg, session: a.Session, hide: layout.HideMark(cfg.Epoch),
 		places: make([]place, len(cfg.Partitions)), shift: uint(bits.TrailingZeros64(cfg.PartitionSize)),
-		nextDelay: Never, protocol: cmp.Or[Protocol](a.Protocol, &Standard{}),
+		nextDelay: Never, retireBy: Never, protocol: cmp.Or[Protocol](a.Protocol, &Standard{}),
 	}
 	c.now = now
 	for p, partition := range cfg.Partitions {
@@ -170,7 +171,7 @@ func (c *Coordinator) Advance(now time.Duration) bool {
 		c.settle(b)
 		progressed = true
 	}
-	if c.advanceDurable() {
+	if c.advanceDurable() || c.retireBy != Never && !c.postpones(c.finishing.At(0)) {
 		c.advanceCommits()
 		progressed = true
 	}
@@ -249,7 +250,7 @@ func (c *Coordinator) NextTimer() time.Duration {
 	if len(c.suspects) > 0 {
 		return c.now
 	}
-	next := c.nextDelay
+	next := min(c.nextDelay, c.retireBy)
 	if c.mayBeStuck() {
 		next = min(next, c.nextSweep)
 	}

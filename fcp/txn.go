@@ -178,6 +178,15 @@ func (t *Txn) countRound() {
 	}
 }
 
+// PostEarly posts what the transaction has asked for so far, if the network is all but idle. What it asks for next is of the same round.
+func (t *Txn) PostEarly() {
+	if c := t.c; t.lastBatch == c.current.number && c.landing.Len() <= 1 && !c.usesKernel {
+		if c.Flush(); t.lastBatch != c.current.number {
+			t.joinBatch()
+		}
+	}
+}
+
 func (t *Txn) joinBatch() {
 	t.overlapped = t.overlapped || t.lastBatch > t.c.landed
 	t.lastBatch = t.c.current.number

@@ -28,12 +28,18 @@ func (t *Txn) usable(table *Table) (*tableState, error) {
 	return ts, nil
 }
 
+// The last lateKeys of many are posted apart, so that the worker has the others' replies to handle while it waits for theirs.
+const lateKeys = 24
+
 // resolveWanted moves each wanted entry on. Nearly all are small records of open tables at
 // cached addresses, which need only askAtHint and then foundAtHint.
 func (t *Txn) resolveWanted() {
 	left := 0
-	for _, i := range t.wanted {
+	for n, i := range t.wanted {
 		e := &t.entries[i]
+		if n >= lateKeys && n == len(t.wanted)-lateKeys && !e.asked {
+			t.x.PostEarly()
+		}
 		switch {
 		case e.asked:
 			if t.foundAtHint(e) || t.resolve(e) {
