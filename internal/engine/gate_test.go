@@ -98,21 +98,42 @@ func TestACancelledUpdateLeavesTheGateToTheNext(t *testing.T) {
 	r.await(next, End)
 }
 
-func TestALongReaderDoesNotKeepAGateShut(t *testing.T) {
-	r := pooledRig(t)
-	holder, crowd := r.holding("0"), r.crowdAt("0")
-	reader, writer := r.ask(r.update(context.Background()), false, "0"), r.locking("0")
-	r.commitTo(holder, "0")
-	r.serve(crowd, "0")
-	r.await(reader, Continue)
-	if !r.pass(time.Second, func() { reader.run.calledAt = r.now }) {
-		t.Fatal("a writer has waited a second for a reader that has no lock")
-	}
-	r.await(writer, Continue)
-}
-
-func TestALoneWriterDoesNotDelayAReader(t *testing.T) {
+func TestAReaderDoesNotWaitAtAGate(t *testing.T) {
 	r := pooledRig(t)
 	r.holding("0")
+	r.crowdAt("0")
 	r.await(r.ask(r.update(context.Background()), false, "0", "1"), Continue)
+}
+
+func TestAPutMeetsOthersOnlyAtItsCommit(t *testing.T) {
+	r := pooledRig(t)
+	r.holding("0")
+	r.crowdAt("0")
+	call := r.update(context.Background())
+	for _, key := range []string{"0", "1"} {
+		if err := call.Txn().Put(r.table, []byte(key), nil); err != nil {
+			t.Fatal(err)
+		}
+	}
+	r.await(r.ask(call, false, "2"), Continue)
+	r.start(context.Background(), "1")
+}
+
+func TestNobodyWaitsLongForAnUpdateThatHasNoLock(t *testing.T) {
+	for step, start := range map[Step]func(r *rig) *Call{
+		Continue: func(r *rig) *Call { return r.locking("absent") },
+		Start: func(r *rig) *Call {
+			job := &Call{Ctx: context.Background(), Keys: []Key{{Table: r.table, Key: []byte("absent"), Write: true}}}
+			r.Submit(job)
+			return job
+		},
+	} {
+		r := pooledRig(t)
+		slow := r.holding("absent")
+		waiter := start(r)
+		if !r.pass(time.Second, func() { slow.run.calledAt = r.now }) {
+			t.Fatal("a writer has waited a second for a callback that goes on reading")
+		}
+		r.await(waiter, step)
+	}
 }

@@ -92,9 +92,7 @@ func (r *run) allowance() time.Duration {
 }
 
 func (w *Worker) inspect(r *run) {
-	if len(r.gates) > 0 { // It may be a long reader, which has no lock to keep them waiting.
-		w.openGates(r)
-	}
+	w.limitWaits(r)
 	if r.shared && w.now-r.begunAt <= poolAllowance && !w.closed && !w.paused {
 		w.interrupt(r, nil) // A cancelled member is undone alone, or answered, sooner than the others could regroup.
 		return

@@ -46,6 +46,7 @@ type runScalars struct {
 	reruns    int
 
 	begunAt  time.Duration
+	passedAt time.Duration // when it last went by the gates
 	calledAt time.Duration
 	revoked  int
 	// ending, if set, is the current member's outcome once its callback returns.

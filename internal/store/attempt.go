@@ -107,10 +107,11 @@ func (t *Txn) Wish(i int) Wish {
 	return Wish{e.table, e.key, e.hash, e.lock}
 }
 
-// Needs yields the hash of each key that the next Fetch or Commit is to get, and whether it is to be locked.
-func (t *Txn) Needs(yield func(hash uint64, write bool) bool) {
+// NextLocks yields the hash of each key that the next Fetch is to lock or, if nothing has been asked for, that Commit is.
+func (t *Txn) NextLocks(yield func(hash uint64) bool) {
+	commits := len(t.wanted)+len(t.scans) == 0
 	for i := range t.entries {
-		if e := &t.entries[i]; (e.state == wanted || e.dirty) && !yield(e.hash, e.lock || e.dirty) {
+		if e := &t.entries[i]; (e.state == wanted && e.lock || commits && e.dirty) && !yield(e.hash) {
 			return
 		}
 	}
