@@ -85,7 +85,11 @@ func workloadCases() (cases []workloadCase) {
 			workloadCase{name + "/on", localOneCore, args, name + "/off"},
 		)
 	}
-	return cases
+	const skewedUpdates = "micro --workers 2 --writes 100 --scale 200000 --api update --clients "
+	return append(cases,
+		workloadCase{"Gates/memnic/few", memnicAllCores, skewedUpdates + "64", ""},
+		workloadCase{"Gates/memnic/many", memnicAllCores, skewedUpdates + "1000", "Gates/memnic/few"},
+	)
 }
 
 // workloadBenchmarks returns the cases that were asked for, and their bases.
