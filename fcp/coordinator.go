@@ -88,6 +88,7 @@ type Coordinator struct {
 	searches  uint64
 	unheld    int // claims of all transactions that are not granted
 	queued    int // tickets that wait for their turn
+	patient   int // open transactions that are
 	stopped   bool
 }
 
@@ -184,7 +185,7 @@ func (c *Coordinator) Advance(now time.Duration) bool {
 	if len(c.suspects) > 0 {
 		c.untangle()
 	}
-	if c.mayBeStuck() && now >= c.nextSweep {
+	if now >= c.sweepTime() {
 		c.breakDeadlocks()
 	}
 	return progressed
@@ -250,10 +251,7 @@ func (c *Coordinator) NextTimer() time.Duration {
 	if len(c.suspects) > 0 {
 		return c.now
 	}
-	next := min(c.nextDelay, c.retireBy)
-	if c.mayBeStuck() {
-		next = min(next, c.nextSweep)
-	}
+	next := min(c.nextDelay, c.retireBy, c.sweepTime())
 	if c.unsynced != 0 && !c.urged {
 		next = min(next, c.syncAt)
 	}

@@ -9,8 +9,8 @@ import (
 )
 
 // A transaction waits for the holder of each word that it is queued for. A cycle of such waits within one worker is found
-// as soon as it forms, by a new wait or a new holder. One that spans workers cannot be seen, so a transaction that is
-// stuck behind another worker assumes one. Either way it is broken by the lock order.
+// as soon as it forms, by a new wait or a new holder. One cannot be seen if it spans workers, or goes through an idle holder,
+// whose owner may be waiting for anything. So a transaction that is stuck behind either assumes one. The lock order breaks both kinds.
 
 // maxRequeues is how often a transaction may be sent to the back of its queues to break a cycle.
 const maxRequeues = 2
@@ -120,10 +120,19 @@ func (c *Coordinator) breakCycle() {
 	panic("fcp: a cycle of waits that are all in order")
 }
 
-// mayBeStuck reports whether the worker could be part of a cycle that spans workers.
-func (c *Coordinator) mayBeStuck() bool { return c.unheld > 0 && c.queued > 0 }
+// sweepTime returns when breakDeadlocks is due. An unseen cycle is unlikely unless a ticket is queued, or a patient
+// transaction is open, whose owner may hold locks in several.
+func (c *Coordinator) sweepTime() time.Duration {
+	switch {
+	case c.unheld == 0:
+		return Never
+	case c.queued+c.patient == 0:
+		return c.nextSweep + maxDelay
+	}
+	return c.nextSweep
+}
 
-// breakDeadlocks makes each transaction that has been stuck behind another worker since the last sweep
+// breakDeadlocks makes each transaction that has been stuck since the last sweep, and may be in an unseen cycle,
 // give up the words above the lowest one that it waits for. A wait that is in order is never broken.
 func (c *Coordinator) breakDeadlocks() {
 	c.nextSweep = c.now + max(3*c.commitTime, 10*time.Microsecond, time.Duration(len(c.open)-fewOpen)*sweepPause)
@@ -154,13 +163,14 @@ func (c *Coordinator) breakDeadlocks() {
 	c.nextSweep += min(oldest/8, maxDelay) // A long wait is no reason to stay busy.
 }
 
-// leadsAway reports whether t waits, directly or not, for a lock that the worker does not have.
+// leadsAway reports whether t waits, directly or not, for a lock that the worker does not have, or whose holder is idle.
 func (c *Coordinator) leadsAway(t *Txn) bool {
 	if t.searched != c.searches {
 		t.searched, t.away = c.searches, false
 		for i := 0; i < len(t.claims) && t.unheld > 0 && !t.away; i++ {
 			if cl := &t.claims[i]; cl.state == waiting {
-				t.away = cl.word.holder == nil || c.leadsAway(cl.word.holder)
+				h := cl.word.holder
+				t.away = h == nil || !h.Waiting() || c.leadsAway(h)
 			}
 		}
 	}

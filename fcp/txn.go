@@ -50,6 +50,7 @@ type txnScalars struct {
 	state     txnState
 	err       error
 	lockError error
+	patient   bool
 	closed    bool
 	failed    bool // validation did
 	policy    Policy
@@ -91,6 +92,9 @@ func (c *Coordinator) BeginAttempt(arena *scratch.Arena, a Attempt, wake func())
 	t.txnScalars = txnScalars{}
 	t.c, t.arena, t.wake, t.slot = c, arena, wake, len(c.open)
 	c.open = append(c.open, t)
+	if t.patient = a.Patient; t.patient {
+		c.patient++
+	}
 	policy := c.protocol.Begin(t, a)
 	t.queue, t.policy = policy.queue(), policy
 	return t
@@ -152,6 +156,9 @@ func (t *Txn) recycle() {
 	last := c.open[len(c.open)-1]
 	c.open[t.slot], last.slot = last, t.slot
 	c.open = c.open[:len(c.open)-1]
+	if t.patient {
+		c.patient--
+	}
 
 	scratch.Empty(&t.objects)
 	t.index.Reset()

@@ -69,6 +69,15 @@ func (r *rig) until(done func() bool) {
 	}
 }
 
+// settle takes some round trips while the clock stands still.
+func (r *rig) settle() {
+	for range 10 {
+		r.Flush()
+		r.Poll()
+		r.Advance(r.now)
+	}
+}
+
 func (r *rig) await(call *Call, step Step) {
 	r.t.Helper()
 	r.until(func() bool { return r.turns.Len() > 0 })
@@ -138,11 +147,7 @@ func TestALocalDeadlockIsBrokenAtOnce(t *testing.T) {
 			t.Fatal("a held lock was granted")
 		}
 	}
-	for range 10 {
-		r.Flush()
-		r.Poll()
-		r.Advance(r.now)
-	}
+	r.settle()
 	if turn, ok := r.NextTurn(); !ok || turn.Step != Continue {
 		t.Fatal("neither transaction goes on")
 	}

@@ -36,12 +36,7 @@ func TestManyLocksAreReleasedDuringTheNextCommitOrSoon(t *testing.T) {
 		first, next := r.holding(keys...), r.holding(others[0])
 		before := r.Stats.Atomics
 		r.commitTo(first, keys...)
-		for range 10 {
-			r.Flush()
-			r.Poll()
-			r.Advance(r.now)
-		}
-		if r.Stats.Atomics != before {
+		if r.settle(); r.Stats.Atomics != before {
 			t.Fatal("the locks were released at once")
 		}
 		if commits {
