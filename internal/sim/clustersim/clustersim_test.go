@@ -69,7 +69,8 @@ func TestFailures(t *testing.T) {
 		"a compute node crashes", "a compute node pauses", "a compute node has left cleanly", "a compute node is cut off from etcd",
 		"a memory node is lost", "a memory node loses power", "a memory node is drained", "both kinds of node crash", "wrong suspicion",
 		"fault during recovery", "fault during index growth", "power lost during a start",
-		"partition unavailable", "entry left unsettled", "copy rebuilt", "chain stopped halfway", "lease lost", "transaction unknown", "store checked")
+		"partition unavailable", "entry left unsettled", "copy rebuilt", "chain stopped halfway", "lease lost", "transaction unknown", "store checked",
+		"a blind write meets an unfinished entry")
 }
 
 func TestSeedReplaysExactly(t *testing.T) {

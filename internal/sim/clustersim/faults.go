@@ -120,6 +120,10 @@ func (w *world) springAmbush(victim *call) {
 	if !w.ambush {
 		return
 	}
+	if w.shape.blind > 0 && w.chance(0.5) {
+		w.springBlindAmbush(victim)
+		return
+	}
 	read := slices.IndexFunc(victim.operations, func(op operation) bool {
 		return op.action == get && op.table == w.main && !slices.ContainsFunc(victim.operations, func(other operation) bool {
 			return other.action != get && bytes.Equal(other.key, op.key)
@@ -155,6 +159,25 @@ func (w *world) springAmbush(victim *call) {
 			w.crashMemory(ahead)
 		}
 	})
+}
+
+// springBlindAmbush stops such an entry too. Another compute node then writes one of its keys blindly, and stalls
+// before it can void its own entry, so that recovery finds both.
+func (w *world) springBlindAmbush(victim *call) {
+	c, other := victim.k.c, w.neighbour(victim.k.c)
+	written := slices.IndexFunc(victim.operations, func(op operation) bool { return op.action != get && op.table == w.main && op.key != nil })
+	if written < 0 || len(victim.operations) == 1 || other.crashed {
+		return
+	}
+	w.ambush = false
+	w.note("a blind write meets an unfinished entry", c.id, other.id)
+	d, k := w.between(100*time.Microsecond, failureTimeout/2), other.workers[0]
+	victim.k.pause(d + w.downtime())
+	rival := &call{w: w, program: program{operations: []operation{{action: put, table: w.main, key: victim.operations[written].key}}}}
+	w.working++
+	rival.submit(k, func(error) { w.working-- })
+	w.network.After(w.between(time.Microsecond, 5*time.Microsecond), func() { k.pause(d + 2*failureTimeout) })
+	w.outage(d, func() { w.crashCompute(c) })
 }
 
 func (w *world) crashCompute(c *computeNode) {
