@@ -36,7 +36,7 @@ func (t *Txn) Replace(a layout.Addr, stamp uint64, tag uint16, same int, parts .
 // isAtHand reports whether a claim on the word would be granted at once, or go straight to a ticket.
 func (c *Coordinator) isAtHand(key wordKey) bool {
 	w := c.words.find(key)
-	return w == nil || w.isIdle() && w.localPins == 0
+	return w == nil || w.grantsAtOnce()
 }
 
 // onConfirmation runs after the ticket's event, since the Read follows the ticket.

@@ -88,7 +88,7 @@ type Coordinator struct {
 	searches  uint64
 	unheld    int // claims of all transactions that are not granted
 	queued    int // tickets that wait for their turn
-	patient   int // open transactions that are
+	patient   int // open transactions with Attempt.Patient
 	stopped   bool
 }
 

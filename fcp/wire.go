@@ -42,7 +42,7 @@ type wire struct {
 	gathered int
 	landing  scratch.Queue[*batch]
 	settling scratch.Queue[*batch] // landed, not yet durable
-	landed   uint64                // the number of the latest batch that has
+	landed   uint64                // the number of the latest landed batch
 	durable  uint64                // the number of the latest durable batch
 	batches  scratch.Pool[batch]
 

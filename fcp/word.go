@@ -71,6 +71,9 @@ func (w *word) mayReuse() bool { return w.handovers <= maxHandovers || w.seen.Ti
 // isIdle reports whether the worker has a tenure that it may use, and that none of its transactions wants.
 func (w *word) isIdle() bool { return w.owned && w.holder == nil && !w.hasWaiters() && w.mayReuse() }
 
+// grantsAtOnce reports whether a new claim need not queue.
+func (w *word) grantsAtOnce() bool { return w.isIdle() && w.localPins == 0 }
+
 // enqueue adds a claim to the word's local queue. If that takes a ticket, the claim's
 // objects are read right behind it, in the hope that it is granted at once.
 func (c *Coordinator) enqueue(t *Txn, index int32) {
@@ -81,7 +84,7 @@ func (c *Coordinator) enqueue(t *Txn, index int32) {
 	case isNew:
 		w.sole, w.soleClaim = t, index
 		c.take(w, t.queue)
-	case w.isIdle() && w.localPins == 0:
+	case w.grantsAtOnce():
 		c.meetings++
 		c.grant(w, t, index, 0)
 		return

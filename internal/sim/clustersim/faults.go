@@ -136,9 +136,7 @@ func (w *world) springAmbush(victim *call) {
 	c, ahead := victim.k.c, pick(w.random, w.memory...)
 	w.note("a worker stalls after an answer", c.id, ahead.Addr)
 	if other := w.neighbour(c); read >= 0 && !other.crashed {
-		rival := &call{w: w, program: program{operations: []operation{{action: put, table: w.main, key: victim.operations[read].key}}}}
-		w.working++
-		rival.submit(other.workers[0], func(error) { w.working-- })
+		w.startRival(other.workers[0], victim.operations[read].key)
 	}
 	d, frozen := w.between(100*time.Microsecond, failureTimeout/2), w.chance(0.3)
 	if frozen {
@@ -173,11 +171,16 @@ func (w *world) springBlindAmbush(victim *call) {
 	w.note("a blind write meets an unfinished entry", c.id, other.id)
 	d, k := w.between(100*time.Microsecond, failureTimeout/2), other.workers[0]
 	victim.k.pause(d + w.downtime())
-	rival := &call{w: w, program: program{operations: []operation{{action: put, table: w.main, key: victim.operations[written].key}}}}
-	w.working++
-	rival.submit(k, func(error) { w.working-- })
+	w.startRival(k, victim.operations[written].key)
 	w.network.After(w.between(time.Microsecond, 5*time.Microsecond), func() { k.pause(d + 2*failureTimeout) })
 	w.outage(d, func() { w.crashCompute(c) })
+}
+
+// startRival has a worker put one key of the main table.
+func (w *world) startRival(k *worker, key []byte) {
+	rival := &call{w: w, program: program{operations: []operation{{action: put, table: w.main, key: key}}}}
+	w.working++
+	rival.submit(k, func(error) { w.working-- })
 }
 
 func (w *world) crashCompute(c *computeNode) {
